@@ -1,0 +1,64 @@
+"""The shape of a model."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from transformer_lens.config import TransformerLensConfig
+
+from sudoku_interp.errors import InputError, check_choice, check_float, check_int
+from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.tasks.vocabulary import D_VOCAB, MAX_TEXT
+
+_STORED = (
+    *("d_model", "n_heads", "d_head", "d_mlp", "n_layers", "norm", "final_norm", "dropout", "eps"),
+    *("positions", "alibi_scale", "srl_labels", "srl_seed"),
+)
+
+
+@dataclass(repr=False)
+class SudokuConfig(TransformerLensConfig):
+    """The defaults are the `fast` recipe's. `d_head` defaults to `d_model // n_heads`."""
+
+    d_model: int = 128
+    d_head: int = -1
+    n_layers: int = 3
+    n_ctx: int = N_CELLS + MAX_TEXT
+    n_heads: int = 4
+    d_mlp: int = 256
+    d_vocab: int = D_VOCAB
+    default_prepend_bos: bool = False
+    use_hook_mlp_in: bool = False
+    norm: Literal["pre", "post"] = "post"
+    final_norm: bool = True
+    dropout: float = 0.0
+    #: A key of `positions.SCHEMES`.
+    positions: str = "sinusoidal"
+    alibi_scale: float = 1.0
+    #: Sorted random labels are drawn from this many, and in eval mode by this seed.
+    srl_labels: int = 100
+    srl_seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("d_model", "n_heads", "d_mlp", "n_layers"):
+            check_int(name, getattr(self, name), 1)
+        if self.d_model % 2:
+            raise InputError(f"d_model must be even, half for rows and half for columns: {self.d_model}.")
+        if self.d_head == -1:
+            if self.d_model % self.n_heads:
+                raise InputError(f"d_model {self.d_model} does not split into {self.n_heads} heads.")
+            self.d_head = self.d_model // self.n_heads
+        check_int("d_head", self.d_head, 1)
+        check_int("srl_labels", self.srl_labels, MAX_TEXT)
+        check_choice("norm", self.norm, ("pre", "post"))
+        check_choice("act_fn", self.act_fn, ("relu",))
+        check_float("dropout", self.dropout, 0, 1)
+        check_float("alibi_scale", self.alibi_scale, 0)
+        super().__post_init__()
+
+    @property
+    def d_vocab_out(self) -> int:
+        return self.d_vocab
+
+    def stored(self) -> dict[str, Any]:
+        """The fields that a checkpoint keeps: not the device, nor which hooks are switched on."""
+        return {name: getattr(self, name) for name in _STORED}

@@ -1,0 +1,55 @@
+"""Greedy generation."""
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from sudoku_interp.model.network import Network, PositionIds
+from sudoku_interp.model.prefix import Prefix
+from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.vocabulary import EOS, FIRST_WORD, MAX_TEXT, PAD
+
+_CHUNK = 256
+
+
+@torch.no_grad()
+def generate(
+    model: Network, problems: Problems, ids: PositionIds | None = None
+) -> Int[np.ndarray, "n max_text"]:
+    """Each problem's text as the model completes it, with `<PAD>` after the first `<EOS>`.
+
+    A hooked model reruns the whole sequence for each token, so that its hooks see what they expect.
+    """
+    model.require_eval("generation")
+    if ids is None:
+        ids = model.positions.ids(1, MAX_TEXT, model.device)
+    ids = ids.to(model.device).expand(len(problems), -1)
+    chunks = [slice(start, start + _CHUNK) for start in range(0, len(problems), _CHUNK)]
+    return torch.cat([_complete(model, problems[at], ids[at]) for at in chunks]).cpu().numpy()
+
+
+def _complete(model: Network, problems: Problems, ids: PositionIds) -> Int[Tensor, "n max_text"]:
+    form = problems.format
+    tokens = torch.as_tensor(problems.tokens, device=model.device)
+    grid, text = tokens[:, :N_CELLS], tokens.new_full((len(tokens), MAX_TEXT), PAD)
+    text[:, : len(form)] = tokens[:, N_CELLS:]
+    to_write = np.flatnonzero(form.generated).tolist()
+    if form.task != "naked_single":
+        # The prompt does not say whether to show the steps, so the reply may outrun the format.
+        to_write = list(range(to_write[0], MAX_TEXT))
+
+    prefix = None if model.is_hooked() else Prefix.of_grid(model, grid)
+    ended, seen = torch.zeros_like(text[:, 0], dtype=torch.bool), 0
+    for position in to_write:
+        if prefix is None:
+            logits = model(torch.cat([grid, text[:, :position]], dim=1), ids[:, :position])
+        else:
+            logits, prefix = prefix.extend(text[:, seen:position], ids[:, :position], slice(-1, None))
+        text[:, position] = logits[:, -1, FIRST_WORD:].argmax(dim=-1) + FIRST_WORD
+        ended, seen = ended | (text[:, position] == EOS), position
+        if position == len(form) - 1 and ended.all():
+            break
+    is_end = (text == EOS).long()
+    return text.masked_fill(is_end.cumsum(dim=1) - is_end > 0, PAD)

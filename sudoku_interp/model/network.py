@@ -1,0 +1,146 @@
+"""The network: embeddings, mask, blocks and logits."""
+
+from collections.abc import Iterator
+from copy import copy
+from typing import Any, Self, cast
+
+import torch
+import torch.nn.functional as F
+from einops import repeat
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformer_lens import HookedRootModule
+from transformer_lens.hook_points import HookPoint
+
+from sudoku_interp.errors import InputError, check_choice
+from sudoku_interp.model.attention import Bias
+from sudoku_interp.model.block import Block
+from sudoku_interp.model.config import SudokuConfig
+from sudoku_interp.model.devices import resolve_device
+from sudoku_interp.model.layers import Embed, LayerNorm, NoNorm, Stream, Unembed
+from sudoku_interp.model.positions import SCHEMES
+from sudoku_interp.sudoku.geometry import N_CELLS, SIZE
+from sudoku_interp.tasks.vocabulary import FIRST_WORD, MAX_TEXT
+
+Tokens = Int[Tensor, "batch pos"]
+PositionIds = Int[Tensor, "#batch text"]
+Logits = Float[Tensor, "batch pos d_vocab"]
+
+
+class Network(HookedRootModule):
+    """Cells attend to all cells and no text. Text attends to all cells, and causally to text."""
+
+    def __init__(self, cfg: SudokuConfig | None = None) -> None:
+        super().__init__()
+        self.cfg = cfg = copy(cfg) if cfg else SudokuConfig()
+        check_choice("position scheme", cfg.positions, SCHEMES)
+        self.embed = Embed(cfg, SIZE)
+        self.positions = SCHEMES[cfg.positions](cfg)
+        self.hook_row_embed = HookPoint()
+        self.hook_column_embed = HookPoint()
+        self.hook_digit_embed = HookPoint()
+        self.hook_grid_embed = HookPoint()
+        self.hook_text_embed = HookPoint()
+        self.hook_embed = HookPoint()
+        self.hook_pos_embed = HookPoint()
+        self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.n_layers))
+        self.ln_final = LayerNorm(cfg) if cfg.final_norm else NoNorm()
+        self.unembed = Unembed(cfg)
+        self.setup()
+        self.to(resolve_device(cfg.device), cfg.dtype)
+
+    @property
+    def device(self) -> torch.device:
+        return self.embed.W_E.device
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        # Every move or cast (`to`, `cuda`, `double`) passes through here.
+        super()._apply(*args, **kwargs)
+        self.cfg.device, self.cfg.dtype = str(self.device), self.embed.W_E.dtype
+        return self
+
+    def each_block(self) -> Iterator[tuple[int, Block]]:
+        return ((layer, cast(Block, block)) for layer, block in enumerate(self.blocks))
+
+    def embed_grid(self, grid: Int[Tensor, "batch 36"]) -> Stream:
+        sizes = {"batch": len(grid), "other": SIZE}
+        rows = repeat(self.embed.W_row, "row d -> batch (row other) d", **sizes)
+        columns = repeat(self.embed.W_column, "column d -> batch (other column) d", **sizes)
+        place = [self.hook_row_embed(rows.clone()), self.hook_column_embed(columns.clone())]
+        digits = self.hook_digit_embed(F.embedding(grid, self.embed.W_E))
+        return self.hook_grid_embed(digits + torch.cat(place, dim=-1))
+
+    def embed_text(self, text: Int[Tensor, "batch text"]) -> Stream:
+        return self.hook_text_embed(F.embedding(text, self.embed.W_E))
+
+    def text_bias(self, ids: PositionIds, n_queries: int) -> Bias:
+        """The mask and position bias from the last `n_queries` text tokens to the whole sequence."""
+        length = ids.shape[1]
+        order = torch.arange(length, device=ids.device)
+        bias = self.positions.bias(ids[:, length - n_queries :], ids)
+        if bias is None:
+            bias = torch.zeros(1, 1, n_queries, length, device=ids.device)
+        later = order > order[length - n_queries :, None]
+        return F.pad(bias.masked_fill(later, -torch.inf), (N_CELLS, 0))
+
+    def full_bias(self, ids: PositionIds) -> Bias:
+        text = self.text_bias(ids, ids.shape[1])
+        cells = text.new_zeros(*text.shape[:2], N_CELLS, text.shape[3])
+        cells[..., N_CELLS:] = -torch.inf
+        return torch.cat([cells, text], dim=2)
+
+    def position_ids(self, tokens: Tokens, given: Tensor | None = None) -> PositionIds:
+        """The ids of the text in `tokens`: `given`, checked, or else the scheme's own."""
+        batch, length = len(tokens), tokens.shape[1] - N_CELLS
+        if given is None:
+            return self.positions.ids(batch, length, self.device)
+        ids = torch.atleast_2d(torch.as_tensor(given, device=self.device))
+        if ids.shape not in ((1, length), (batch, length)):
+            raise InputError(
+                f"position_ids needs one id for each text token, shape [{length}] or "
+                f"[{batch}, {length}]; got {list(ids.shape)}."
+            )
+        return ids
+
+    def forward(self, tokens: Tokens, position_ids: PositionIds | None = None) -> Logits:
+        """Logits at every position. `position_ids` moves the text without changing its tokens."""
+        tokens = self._checked(tokens)
+        ids = self.position_ids(tokens, position_ids)
+        parts = [self.embed_grid(tokens[:, :N_CELLS]), self.embed_text(tokens[:, N_CELLS:])]
+        embed = self.hook_embed(torch.cat(parts, dim=1))
+        places = F.pad(self.positions.embed(ids).to(embed.dtype), (0, 0, N_CELLS, 0))
+        resid = embed + self.hook_pos_embed(places.expand_as(embed).clone())
+        bias = self.full_bias(ids)
+        for block in self.blocks:
+            resid = block(resid, bias)
+        return self.unembed(self.ln_final(resid))
+
+    def _checked(self, tokens: Tokens) -> Tokens:
+        if not isinstance(tokens, Tensor) or tokens.is_floating_point():
+            found = tokens.dtype if isinstance(tokens, Tensor) else type(tokens).__name__
+            raise InputError(f"expected a tensor of token ids, not {found}. See model.to_tokens.")
+        if tokens.ndim != 2 or not N_CELLS < tokens.shape[1] <= N_CELLS + MAX_TEXT:
+            raise InputError(
+                f"tokens must be [batch, {N_CELLS} cells + 1 to {MAX_TEXT} words]; "
+                f"got shape {list(tokens.shape)}."
+            )
+        # Reading the values of a GPU tensor would make every forward pass wait for the device.
+        if tokens.device.type == "cpu":
+            cells, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:]
+            bad_cell = ((cells < 0) | (cells >= FIRST_WORD)).any()
+            if bad_cell or ((text < FIRST_WORD) | (text >= self.cfg.d_vocab)).any():
+                raise InputError(
+                    f"the first {N_CELLS} ids must be cells (0 to {FIRST_WORD - 1}), and the rest "
+                    f"words ({FIRST_WORD} to {self.cfg.d_vocab - 1})."
+                )
+        return tokens.to(self.device, torch.long)
+
+    def is_hooked(self) -> bool:
+        """Whether any hook is attached, through TransformerLens or through PyTorch itself."""
+        kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+        everywhere = any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
+        return everywhere or any(getattr(m, kind) for m in self.modules() for kind in kinds)
+
+    def require_eval(self, action: str) -> None:
+        if self.training:
+            raise InputError(f"{action} needs the model in eval mode: call model.eval() first.")

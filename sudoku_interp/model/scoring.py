@@ -1,0 +1,107 @@
+"""Accuracy by greedy generation, on the test sets of a condition or on given grids."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from jaxtyping import Bool
+
+from sudoku_interp.errors import InputError, check_int
+from sudoku_interp.model.generation import generate
+from sudoku_interp.model.network import Network
+from sudoku_interp.model.positions import SortedRandomLabels
+from sudoku_interp.sudoku.geometry import DIGITS
+from sudoku_interp.sudoku.grid import Grid
+from sudoku_interp.sudoku.sampling import Pool
+from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.conditions import Condition
+from sudoku_interp.tasks.generate import (
+    every_hidden_single,
+    full_houses,
+    hidden_singles,
+    make_rng,
+    naked_singles,
+)
+from sudoku_interp.tasks.replies import mark
+
+Scores = dict[str, dict[str, float]]
+Marks = tuple[Bool[np.ndarray, "n"], Bool[np.ndarray, "n"]]
+
+WITHIN, HELD_OUT = "within", "held_out"
+
+
+def mark_model(model: Network, problems: Problems) -> Marks:
+    """Which final answers and which whole sequences the model gets right."""
+    ids = None
+    if isinstance(model.positions, SortedRandomLabels):
+        # One draw of labels can be a lucky one, so each problem gets its own.
+        ids = model.positions.draw(len(problems), model.cfg.srl_seed)
+    return mark(problems, generate(model, problems, ids))
+
+
+def summarise(final: Bool[np.ndarray, "n"], whole: Bool[np.ndarray, "n"]) -> dict[str, float]:
+    return {"n": len(final), "final_answer": float(final.mean()), "whole_sequence": float(whole.mean())}
+
+
+def generated_sets(
+    condition: Condition, n: int, seed: int = 0, pool: Pool = "test"
+) -> dict[str, Problems]:
+    """Fresh problems of every kind that a condition trains on or holds out."""
+    check_int("the seed", seed, 0)
+    scopes = {WITHIN: condition.split.trained, HELD_OUT: condition.split.held_out}
+    sets = {
+        name: hidden_singles(n, scope, seed=(seed, i), pool=pool, steps=condition.stepwise)
+        for i, (name, scope) in enumerate(scopes.items())
+        if scope
+    }
+    if condition.has_subtasks:
+        sets["full_house"] = full_houses(
+            n, seed=(seed, 2), pool=pool, wrong_digit_share=condition.wrong_digit_share
+        )
+        sets["naked_single"] = naked_singles(
+            n, lines=condition.naked_lines, layout=condition.naked_layout, seed=(seed, 3), pool=pool
+        )
+    return sets
+
+
+def puzzle_sets(
+    condition: Condition, puzzles: Sequence[Grid], n: int, seed: int = 0
+) -> dict[str, Problems]:
+    """The Hidden Singles that these grids hold: up to `n` a group, at most half of them each answer."""
+    n, rng = check_int("the number of problems", n, 1), make_rng(seed)
+    every = every_hidden_single(stack_grids(puzzles), steps=condition.stepwise)
+    if not len(every):
+        raise InputError("these grids have no empty cell that can take a digit, so nothing to ask.")
+    sets = {}
+    for name, scope in {WITHIN: condition.split.trained, HELD_OUT: condition.split.held_out}.items():
+        if scope and (inside := scope.contains(every)).any():
+            sides = [np.flatnonzero(inside & (every.answers == answer)) for answer in (True, False)]
+            sets[name] = every[np.concatenate([rng.permutation(s)[: -(-n // 2)] for s in sides])]
+    if condition.has_subtasks:
+        asked = every[rng.permutation(len(every))[:n]]
+        lines = replace(asked, cells=asked.cells[:, : condition.naked_lines])
+        sets["naked_single"] = lines.as_naked_singles(condition.naked_layout)
+    return sets
+
+
+def stack_grids(puzzles: Sequence[Grid]) -> np.ndarray:
+    """The distinct grids, as one array."""
+    items = [puzzles] if isinstance(puzzles, Grid | str) else puzzles
+    grids = dict.fromkeys(item if isinstance(item, Grid) else Grid(item) for item in items)
+    if not grids:
+        raise InputError("no puzzles were given.")
+    return np.array([grid.values for grid in grids], dtype=np.int8)
+
+
+def score_sets(model: Network, sets: dict[str, Problems]) -> Scores:
+    """Accuracy on each set, and on its parts: "within/yes", "held_out/digit 4" and so on."""
+    scores = {}
+    for name, problems in sets.items():
+        final, whole = mark_model(model, problems)
+        parts = {name: np.ones(len(problems), dtype=bool)}
+        if name in (WITHIN, HELD_OUT):
+            parts |= {f"{name}/yes": problems.answers, f"{name}/no": ~problems.answers}
+        if name != "full_house":
+            parts |= {f"{name}/digit {digit}": problems.digits == digit for digit in DIGITS}
+        scores |= {key: summarise(final[at], whole[at]) for key, at in parts.items() if at.any()}
+    return scores

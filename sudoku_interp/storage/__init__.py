@@ -1,0 +1,1 @@
+"""Versioned, atomic files, and the shipped models. Needs no torch."""

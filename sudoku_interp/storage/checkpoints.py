@@ -1,0 +1,53 @@
+"""A model's weights with the record of where they came from."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sudoku_interp.errors import InputError
+from sudoku_interp.storage.files import PathLike, read_arrays, write_arrays
+from sudoku_interp.tasks.conditions import Condition
+
+#: The checkpoint inside a run folder.
+MODEL_FILE = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """How a model was trained, and what it scored."""
+
+    condition: Condition
+    recipe: dict[str, Any]
+    seed: int
+    updates: int
+    precision: str
+    #: Accuracies by group, as in `Evaluation.scores`. Empty until a run has finished.
+    scores: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.condition.name} seed {self.seed}"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]
+    provenance: Provenance | None
+    weights: dict[str, np.ndarray]
+
+    def write(self, path: PathLike) -> None:
+        provenance = self.provenance and asdict(self.provenance)
+        header = {"config": self.config, "provenance": provenance}
+        write_arrays(path, "checkpoint", header, self.weights)
+
+
+def read_checkpoint(path: PathLike, *, header_only: bool = False) -> Checkpoint:
+    header, weights = read_arrays(path, "checkpoint", header_only=header_only)
+    try:
+        stored = header["provenance"]
+        provenance = stored and Provenance(
+            **{**stored, "condition": Condition.from_dict(stored["condition"])}
+        )
+        return Checkpoint(dict(header["config"]), provenance, weights)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} has a damaged header ({error!r}).") from None

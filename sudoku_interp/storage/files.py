@@ -1,0 +1,92 @@
+"""Atomic writes, and JSON and safetensors files that carry a format name and version."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from sudoku_interp.errors import InputError
+
+PathLike = str | os.PathLike[str]
+Header = dict[str, Any]
+
+#: The version of each format that this release writes, and the newest that it reads.
+VERSIONS = {"checkpoint": 1, "run": 1, "run-state": 1, "result": 1, "report": 1}
+_PROJECT = "sudoku-interp"
+
+
+def write_bytes(path: PathLike, data: bytes) -> None:
+    """Replace `path` in one step, so that a crash or a full disk leaves the old file whole."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def refuse_overwrite(path: PathLike, overwrite: bool) -> None:
+    if Path(path).exists() and not overwrite:
+        raise InputError(f"{path} exists already; pass overwrite=True to replace it.")
+
+
+def stamp(kind: str, header: Header) -> Header:
+    return {"format": f"{_PROJECT}/{kind}", "format_version": VERSIONS[kind], **header}
+
+
+def _checked(path: PathLike, kind: str, text: str | bytes) -> Header:
+    try:
+        header = json.loads(text)
+    except ValueError:
+        header = None
+    if not isinstance(header, dict) or header.get("format") != f"{_PROJECT}/{kind}":
+        raise InputError(f"{path} is not a {_PROJECT} {kind} file.")
+    version = header.get("format_version")
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{path} is damaged: its format version is {version!r}.")
+    if version > VERSIONS[kind]:
+        raise InputError(
+            f"{path} has {kind} format version {version}, and this release reads up to "
+            f"{VERSIONS[kind]}. Upgrade {_PROJECT} to open it."
+        )
+    return {key: value for key, value in header.items() if key not in ("format", "format_version")}
+
+
+def write_json(path: PathLike, kind: str, content: Header) -> None:
+    write_bytes(path, (json.dumps(stamp(kind, content), indent=1, allow_nan=False) + "\n").encode())
+
+
+def read_json(path: PathLike, kind: str) -> Header:
+    if not Path(path).is_file():
+        raise InputError(f"there is no file at {path}.")
+    return _checked(path, kind, Path(path).read_bytes())
+
+
+def write_arrays(path: PathLike, kind: str, header: Header, arrays: dict[str, np.ndarray]) -> None:
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    metadata = {_PROJECT: json.dumps(stamp(kind, header))}
+    write_bytes(path, safetensors.numpy.save(contiguous, metadata))
+
+
+def read_arrays(
+    path: PathLike, kind: str, *, header_only: bool = False
+) -> tuple[Header, dict[str, np.ndarray]]:
+    if not Path(path).is_file():
+        raise InputError(f"there is no file at {path}.")
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            header = _checked(path, kind, (file.metadata() or {}).get(_PROJECT, ""))
+            names = [] if header_only else file.keys()
+            return header, {name: file.get_tensor(name) for name in names}
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is truncated, or is not a safetensors file ({error}).") from None

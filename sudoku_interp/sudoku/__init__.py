@@ -1,0 +1,1 @@
+"""Grids, houses, rules, symmetries and notations. Needs numpy only."""

@@ -1,0 +1,65 @@
+"""Random grids, drawn from pools that cannot overlap."""
+
+from functools import cache
+from itertools import permutations
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Bool
+
+from sudoku_interp.errors import InputError, check_choice, check_int
+from sudoku_interp.sudoku.geometry import BOX_COLUMNS, BOX_ROWS, DIGITS, N_CELLS, SIZE, Grids
+from sudoku_interp.sudoku.symmetry import random_names, relabel
+
+Pool = Literal["train", "validation", "test"]
+POOLS: tuple[Pool, ...] = ("train", "validation", "test")
+CLUES = (8, 20)
+
+
+@cache
+def solutions() -> Grids:
+    """Every solved grid whose first row is 1 to 6. Renaming digits gives all the others."""
+    rows = np.array(list(permutations(DIGITS)), dtype=np.int8)
+    no_column_repeat = (rows[:, None] != rows[None]).all(axis=-1)
+    left_digits = (1 << rows[:, :BOX_COLUMNS].astype(int)).sum(axis=1)
+    no_box_repeat = (left_digits[:, None] & left_digits[None]) == 0
+    chosen = np.zeros((1, 1), dtype=np.intp)
+    for row in range(1, SIZE):
+        fits = no_column_repeat[chosen[:, 0]]
+        for earlier in range(1, row):
+            fits &= no_column_repeat[chosen[:, earlier]]
+        if row % BOX_ROWS:
+            fits &= no_box_repeat[chosen[:, -1]]
+        parent, following = np.nonzero(fits)
+        chosen = np.column_stack([chosen[parent], following])
+    return rows[chosen].reshape(-1, N_CELLS)
+
+
+def in_pool(grids: Grids, pool: Pool) -> Bool[np.ndarray, "n"]:
+    """Whether grids belong to a pool: 1/16 each for test and validation, the rest for training.
+
+    The pool is a hash of which cells are filled, so a test grid's rotations and twins are test
+    grids too.
+    """
+    check_choice("pool", pool, POOLS)
+    key = ((grids > 0).astype(np.uint64) << np.arange(N_CELLS, dtype=np.uint64)).sum(axis=1)
+    for _ in range(2):
+        key = (key ^ (key >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)
+    bucket = key >> np.uint64(60)
+    return {"test": bucket == 0, "validation": bucket == 1, "train": bucket > 1}[pool]
+
+
+def random_grids(
+    n: int, rng: np.random.Generator, pool: Pool, clues: tuple[int, int] = CLUES
+) -> Grids:
+    """Uniformly drawn solutions with a uniformly drawn number of clues left showing."""
+    fewest, most = (check_int("the number of clues", count, 4, 30) for count in clues)
+    if fewest > most:
+        raise InputError(f"clues must be (fewest, most), not {clues}.")
+    shown = np.zeros((0, N_CELLS), dtype=np.int8)
+    while len(shown) < n:
+        counts = rng.integers(fewest, most + 1, size=(max(n, 256), 1))
+        masks = rng.permuted((np.arange(N_CELLS) < counts).astype(np.int8), axis=1)
+        shown = np.concatenate([shown, masks[in_pool(masks, pool)]])
+    solved = relabel(solutions()[rng.integers(len(solutions()), size=n)], random_names(n, rng))
+    return solved * shown[:n]

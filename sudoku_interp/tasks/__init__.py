@@ -1,0 +1,1 @@
+"""The three tasks as token sequences, with their generators, splits and conditions."""

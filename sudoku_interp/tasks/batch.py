@@ -1,0 +1,154 @@
+"""Many problems of one format as arrays, with the solver's labels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from sudoku_interp.errors import InputError, check_int
+from sudoku_interp.sudoku import rules
+from sudoku_interp.sudoku.geometry import COLUMN_OF, HOUSEMATES, HOUSES, ROW_OF, SIZE, Grids
+from sudoku_interp.sudoku.symmetry import rotate_digits
+from sudoku_interp.tasks.formats import Format, Layout, naked_single_format
+from sudoku_interp.tasks.vocabulary import NO, NUMERAL, YES, word_id
+
+if TYPE_CHECKING:
+    from sudoku_interp.tasks.problems import Problem
+
+_ARRAYS = ("grids", "digits", "cells", "goals", "houses")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Problems:
+    """Problems of one format. An index gives one problem; a slice or mask gives `Problems`.
+
+    Labels are always computed from the grids, so an altered batch is labelled afresh.
+    """
+
+    format: Format
+    grids: Grids
+    digits: Int[np.ndarray, "n"]
+    #: The cells asked about. A direct Hidden Single has its five, though its text omits them.
+    cells: Int[np.ndarray, "n cell"]
+    #: Goal cells and indices into `HOUSES`; -1 in a Naked Single.
+    goals: Int[np.ndarray, "n"]
+    houses: Int[np.ndarray, "n"]
+
+    @classmethod
+    def about_goals(
+        cls, format: Format, grids: Grids, digits: np.ndarray, goals: np.ndarray, houses: np.ndarray
+    ) -> Problems:
+        return cls(format, grids, digits, HOUSEMATES[houses, goals], goals, houses)
+
+    @classmethod
+    def about_cells(
+        cls, layout: Layout, grids: Grids, digits: np.ndarray, cells: np.ndarray
+    ) -> Problems:
+        none = np.full(len(grids), -1)
+        return cls(naked_single_format(cells.shape[1], layout), grids, digits, cells, none, none)
+
+    @classmethod
+    def of(cls, problems: Problem | Problems | Sequence[Problem | Problems]) -> Problems:
+        """Gather problems, or batches of them, into one batch. They must share a format."""
+        parts = batches(problems)
+        if not parts:
+            raise InputError("no problems were given.")
+        if len(parts) == 1:
+            return parts[0]
+        if len(formats := {part.format for part in parts}) > 1:
+            raise InputError(f"these problems must share one format, but have {formats}.")
+        arrays = [np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS]
+        return cls(parts[0].format, *arrays)
+
+    def __len__(self) -> int:
+        return len(self.grids)
+
+    @overload
+    def __getitem__(self, index: int) -> Problem: ...
+    @overload
+    def __getitem__(self, index: slice | np.ndarray | list[int]) -> Problems: ...
+    def __getitem__(self, index: Any) -> Problem | Problems:
+        if isinstance(index, int | np.integer):
+            from sudoku_interp.tasks.problems import problem_at
+
+            return problem_at(self, int(index))
+        return Problems(self.format, *(getattr(self, name)[index] for name in _ARRAYS))
+
+    def __iter__(self) -> Iterator[Problem]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} problems in {self.format}>"
+
+    @cached_property
+    def empty(self) -> Bool[np.ndarray, "n cell"]:
+        return np.take_along_axis(self.grids, self.cells, axis=1) == 0
+
+    @cached_property
+    def line_answers(self) -> Bool[np.ndarray, "n cell"]:
+        if self.format.task == "full_house":
+            return ~self.empty
+        each = np.arange(len(self))[:, None]
+        return rules.candidates(self.grids)[each, self.cells, self.digits[:, None] - 1]
+
+    @cached_property
+    def answers(self) -> Bool[np.ndarray, "n"]:
+        """The last yes or no of each text."""
+        if self.format.task == "naked_single":
+            return self.line_answers[:, -1]
+        if self.format.task == "hidden_single":
+            return ~self.line_answers.any(axis=1)
+        held = np.take_along_axis(self.grids, self.cells, axis=1)
+        return ((held > 0) & (held != self.digits[:, None])).all(axis=1)
+
+    @cached_property
+    def text(self) -> Int[np.ndarray, "n text"]:
+        """The ids of each full correct sequence."""
+        form = self.format
+        template = np.array([word_id(word) if word else -1 for _, word in form.slots])
+        text = np.tile(template, (len(self), 1))
+        text[:, form.position("candidate")] = NUMERAL + self.digits
+        if form.lines:
+            text[:, form.line_positions("row")] = NUMERAL + 1 + ROW_OF[self.cells]
+            text[:, form.line_positions("readout")] = NUMERAL + 1 + COLUMN_OF[self.cells]
+            text[:, form.line_positions("answer")] = np.where(self.line_answers, YES, NO)
+        if form.task != "naked_single":
+            text[:, form.position("goal_row")] = NUMERAL + 1 + ROW_OF[self.goals]
+            text[:, form.position("goal_column")] = NUMERAL + 1 + COLUMN_OF[self.goals]
+            text[:, form.position("house")] = np.array([word_id(h) for h in HOUSES])[self.houses]
+            text[:, form.position("solution")] = np.where(self.answers, YES, NO)
+        return text
+
+    @property
+    def tokens(self) -> Int[np.ndarray, "n pos"]:
+        return np.concatenate([self.grids, self.text], axis=1, dtype=np.int64)
+
+    def rotate(self, by: int | Int[np.ndarray, "n"] = 1) -> Problems:
+        """Add `by` to every digit of grid and prompt, wrapping 6 round to 1. No answer changes."""
+        grids = rotate_digits(self.grids, np.reshape(by, (-1, 1)))
+        return replace(self, grids=grids, digits=rotate_digits(self.digits, by))
+
+    def with_digit(self, digit: int) -> Problems:
+        """The rotation of each problem whose candidate is `digit`."""
+        return self.rotate(check_int("digit", digit, 1, SIZE) - self.digits)
+
+    def as_naked_singles(self, layout: Layout = "unpadded") -> Problems:
+        """Naked Singles on the same grids, digits and cells."""
+        return Problems.about_cells(layout, self.grids, self.digits, self.cells)
+
+
+def batches(problems: Problem | Problems | Sequence[Problem | Problems]) -> list[Problems]:
+    """One batch for each item given."""
+    items = problems if isinstance(problems, list | tuple) else [problems]
+    found = [getattr(item, "batch", item) for item in items]
+    for item in found:
+        if not isinstance(item, Problems):
+            raise InputError(
+                f"expected a HiddenSingle, FullHouse or NakedSingle, not a {type(item).__name__}."
+            )
+    return found

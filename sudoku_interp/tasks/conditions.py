@@ -1,0 +1,73 @@
+"""The paper's conditions: what a model sees in training."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sudoku_interp.errors import check_choice, check_float
+from sudoku_interp.tasks import formats
+from sudoku_interp.tasks.formats import Format, Layout
+from sudoku_interp.tasks.splits import Split
+
+Regime = Literal["hs-only", "simultaneous", "curriculum"]
+REGIMES: tuple[Regime, ...] = ("hs-only", "simultaneous", "curriculum")
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str
+    split: Split
+    regime: Regime = "simultaneous"
+    #: Whether a Hidden Single has its five lines, or the answer straight after the prompt.
+    stepwise: bool = True
+    naked_lines: int = 1
+    naked_layout: Layout = "unpadded"
+    positions: str = "sinusoidal"
+    alibi_scale: float = 1.0
+    #: The share of Full House "no" problems that ask a full house about a wrong digit. These teach
+    #: all six digits at the Hidden Single's digit position, so the paper's conditions have none.
+    wrong_digit_share: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_choice("regime", self.regime, REGIMES)
+        check_float("wrong_digit_share", self.wrong_digit_share, 0, 1)
+        formats.naked_single_format(self.naked_lines, self.naked_layout)
+
+    @property
+    def has_subtasks(self) -> bool:
+        return self.regime != "hs-only"
+
+    @property
+    def hidden_single_format(self) -> Format:
+        return formats.HIDDEN_SINGLE if self.stepwise else formats.DIRECT_HIDDEN_SINGLE
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Condition:
+        return cls(**{**stored, "split": Split(**stored["split"])})
+
+
+_DIGITS = Split("digits", (4, 5))
+CONDITIONS = {
+    condition.name: condition
+    for condition in (
+        Condition("all-stepwise", Split(), "hs-only"),
+        Condition("all-direct", Split(), "hs-only", stepwise=False),
+        *(
+            Condition(f"{split.kind}-{regime}", split, regime)
+            for split in (Split("rows", (2, 5)), Split("columns"), _DIGITS)
+            for regime in REGIMES
+        ),
+        Condition("digits-unpadded", _DIGITS, naked_lines=5),
+        Condition("digits-padded", _DIGITS, naked_lines=5, naked_layout="padded"),
+        Condition("digits-alibi", _DIGITS, naked_lines=5, positions="alibi"),
+        Condition("digits-srl", _DIGITS, naked_lines=5, positions="srl"),
+    )
+}
+
+
+def get_condition(condition: str | Condition) -> Condition:
+    if isinstance(condition, Condition):
+        return condition
+    check_choice("condition", condition, CONDITIONS)
+    return CONDITIONS[condition]

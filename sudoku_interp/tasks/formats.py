@@ -1,0 +1,101 @@
+"""The layout of each kind of text: which role and which word stand at each position."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from sudoku_interp.errors import check_choice, check_int
+
+Task = Literal["hidden_single", "full_house", "naked_single"]
+Layout = Literal["unpadded", "padded"]
+LAYOUTS: tuple[Layout, ...] = ("unpadded", "padded")
+N_LINES = 5
+
+#: A role, and its word where that is the same in every problem.
+Slot = tuple[str, str | None]
+
+_GOAL: tuple[Slot, ...] = (
+    ("goal_word", "goal_cell"),
+    ("goal_row_word", "row"),
+    ("goal_row", None),
+    ("goal_column_word", "column"),
+    ("goal_column", None),
+    ("house_word", "house_type"),
+    ("house", None),
+)
+# The read-out is the line's column number, since the token after it is the yes or no.
+_LINE: tuple[Slot, ...] = (
+    ("row_word", "row"),
+    ("row", None),
+    ("column_word", "column"),
+    ("readout", None),
+    ("answer", None),
+)
+LINE_ROLES = tuple(role for role, _ in _LINE)
+
+
+@dataclass(frozen=True)
+class Format:
+    task: Task
+    lines: int = N_LINES
+    pads: int = 0
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        has_goal = self.task != "naked_single"
+        slots: list[Slot] = [("sos", "<SOS>")]
+        slots += [(f"pad{i + 1}", "<PAD>") for i in range(self.pads)]
+        if has_goal:
+            slots += [("task", self.task), *_GOAL]
+        slots += [("digit_word", "digit"), ("candidate", None)]
+        if self.lines:
+            slots.append(("question", "is_filled" if self.task == "full_house" else "can_contain"))
+        for line in range(1, self.lines + 1):
+            slots += [(f"line{line}.{role}", word) for role, word in _LINE]
+        if has_goal:
+            slots += [("solution_word", "solution"), ("solution", None)]
+        return (*slots, ("eos", "<EOS>"))
+
+    @cached_property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(role for role, _ in self.slots)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def position(self, role: str) -> int:
+        """Where a role stands, counting from `<SOS>`."""
+        check_choice("role", role, self.roles)
+        return self.roles.index(role)
+
+    def line_positions(self, role: str) -> Int[np.ndarray, "lines"]:
+        return np.array([self.position(f"line{i + 1}.{role}") for i in range(self.lines)], int)
+
+    @cached_property
+    def verdicts(self) -> Bool[np.ndarray, "text"]:
+        """The tokens that are a yes or a no."""
+        return np.array([role.endswith(".answer") or role == "solution" for role in self.roles])
+
+    @cached_property
+    def generated(self) -> Bool[np.ndarray, "text"]:
+        """The tokens that a model is trained to produce. The others are supplied."""
+        if self.task == "naked_single":
+            return self.verdicts | (np.array(self.roles) == "eos")
+        return np.arange(len(self)) > self.position("candidate")
+
+
+HIDDEN_SINGLE = Format("hidden_single")
+DIRECT_HIDDEN_SINGLE = Format("hidden_single", lines=0)
+FULL_HOUSE = Format("full_house")
+
+
+def naked_single_format(lines: int, layout: Layout) -> Format:
+    """Padding moves the candidate digit, and so every line, to its place in a Hidden Single."""
+    check_choice("layout", layout, LAYOUTS)
+    lines = check_int("the number of cells in a Naked Single", lines, 1, N_LINES)
+    unpadded = Format("naked_single", lines)
+    shift = HIDDEN_SINGLE.position("candidate") - unpadded.position("candidate")
+    return unpadded if layout == "unpadded" else Format("naked_single", lines, shift)

@@ -1,0 +1,175 @@
+"""Seeded, vectorised generators for the three tasks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from sudoku_interp.errors import InputError, check_float, check_int
+from sudoku_interp.sudoku import rules
+from sudoku_interp.sudoku.geometry import HOUSEMATES, HOUSES, N_CELLS, ROW_OF, SIZE, Grids
+from sudoku_interp.sudoku.sampling import CLUES, Pool, random_grids
+from sudoku_interp.sudoku.symmetry import random_names, relabel
+from sudoku_interp.tasks import formats
+from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.formats import Layout
+from sudoku_interp.tasks.splits import Scope
+
+Seed = int | Sequence[int] | np.random.Generator
+
+#: With fewer empty cells in the house, a Hidden Single is nearly a Full House.
+MIN_EMPTY_HOUSEMATES = 3
+#: How much likelier a Naked Single is to ask about a given empty cell than a given filled one.
+EMPTY_CELL_ODDS = 4.0
+_ROUND = 4096
+
+
+def make_rng(seed: Seed) -> np.random.Generator:
+    if not isinstance(seed, np.random.Generator | list | tuple):
+        check_int("the seed", seed, 0)
+    return np.random.default_rng(seed)
+
+
+def choose(allowed: Bool[np.ndarray, "n option"], rng: np.random.Generator) -> Int[np.ndarray, "n"]:
+    """One allowed option a row, uniformly."""
+    return np.where(allowed, rng.random(allowed.shape), -1).argmax(axis=1)
+
+
+def hidden_singles(
+    n: int,
+    scope: Scope | None = None,
+    *,
+    seed: Seed = 0,
+    pool: Pool = "test",
+    steps: bool = True,
+    clues: tuple[int, int] = CLUES,
+) -> Problems:
+    """Hidden Singles in adjacent pairs: one grid, goal and house, with a "yes" and a "no" digit.
+
+    Pairing makes it useless to guess the candidate from the grid. Pairs are found with any digits
+    and then renamed into `scope`, so trained and held-out digits meet equally hard problems. A scope
+    of one digit renames each half of a pair on its own.
+    """
+    n, scope, rng = check_int("the number of problems", n, 1), scope or Scope(), make_rng(seed)
+    n_pairs = -(-n // 2)
+    per_house = -(-n_pairs // len(scope.houses))
+    found = [
+        _find_pairs(per_house, HOUSES.index(house), scope, rng, pool, clues)
+        for house in scope.houses
+    ]
+    order = rng.permutation(per_house * len(found))[:n_pairs]
+    grids, goals, houses, digits = (np.concatenate(part)[order] for part in zip(*found, strict=True))
+
+    if len(scope.digits) > 1:
+        wanted = rng.permuted(np.tile(scope.digits, (n_pairs, 1)), axis=1)[:, :2]
+        grids, digits = _rename(grids, digits, wanted, rng), wanted
+    form = formats.HIDDEN_SINGLE if steps else formats.DIRECT_HIDDEN_SINGLE
+    problems = Problems.about_goals(
+        form, grids.repeat(2, axis=0), digits.ravel(), goals.repeat(2), houses.repeat(2)
+    )[:n]
+    return problems if len(scope.digits) > 1 else problems.with_digit(scope.digits[0])
+
+
+def _find_pairs(
+    n: int, house: int, scope: Scope, rng: np.random.Generator, pool: Pool, clues: tuple[int, int]
+) -> list[np.ndarray]:
+    rounds, total = [], 0
+    while total < n:
+        grids = random_grids(min(_ROUND, 4 * n + 64), rng, pool, clues)
+        can = rules.candidates(grids)
+        elsewhere = can[:, HOUSEMATES[house]].any(axis=2)
+        yes, no = can & ~elsewhere, can & elsewhere
+        roomy = (grids[:, HOUSEMATES[house]] == 0).sum(axis=2) >= MIN_EMPTY_HOUSEMATES
+        usable = yes.any(axis=2) & no.any(axis=2) & roomy & np.isin(ROW_OF + 1, scope.rows)
+        kept = np.flatnonzero(usable.any(axis=1))
+        goals = choose(usable[kept], rng)
+        digits = np.column_stack([choose(side[kept, goals], rng) + 1 for side in (yes, no)])
+        rounds.append((grids[kept], goals, np.full(len(kept), house), digits))
+        total += len(kept)
+        if len(rounds) > 200 and total < len(rounds):
+            raise InputError(f"grids of {clues[0]} to {clues[1]} clues hold too few Hidden Singles.")
+    return [np.concatenate(part)[:n] for part in zip(*rounds, strict=True)]
+
+
+def _rename(
+    grids: Grids, old: Int[np.ndarray, "n k"], new: Int[np.ndarray, "n k"], rng: np.random.Generator
+) -> Grids:
+    """Rename digits at random, except that `old` become `new`."""
+    names, each = random_names(len(grids), rng), np.arange(len(grids))
+    for source, target in zip(old.T, new.T, strict=True):
+        holder = (names == target[:, None]).argmax(axis=1)
+        names[each, holder] = names[each, source - 1]
+        names[each, source - 1] = target
+    return relabel(grids, names)
+
+
+def _full_house_slots(grids: Grids) -> tuple[Bool[np.ndarray, "n 108"], Bool[np.ndarray, "n 108"]]:
+    """For each (house, goal), whether it is a full house and whether it is an unfinished one."""
+    askable = rules.candidates(grids).any(axis=2)[:, None]
+    full = (grids[:, HOUSEMATES] > 0).all(axis=3)
+    return (askable & full).reshape(len(grids), -1), (askable & ~full).reshape(len(grids), -1)
+
+
+def full_houses_on(grids: Grids, rng: np.random.Generator, wrong_digit_share: float = 0) -> Problems:
+    """One Full House a grid. Half are "yes", or as many as the grids allow."""
+    check_float("wrong_digit_share", wrong_digit_share, 0, 1)
+    n = len(grids)
+    full, unfinished = _full_house_slots(grids)
+    able = rng.permutation(np.flatnonzero(full.any(axis=1)))
+    n_full = min(len(able), int(n * (1 + wrong_digit_share) / 2))
+    ask_full = np.isin(np.arange(n), able[:n_full]) | ~unfinished.any(axis=1)
+    houses, goals = np.divmod(choose(np.where(ask_full[:, None], full, unfinished), rng), N_CELLS)
+    digits = choose(rules.candidates(grids)[np.arange(n), goals], rng) + 1
+    wrong = able[: round(n_full * wrong_digit_share / (1 + wrong_digit_share))]
+    digits[wrong] = (digits[wrong] - 1 + rng.integers(1, SIZE, len(wrong))) % SIZE + 1
+    return Problems.about_goals(formats.FULL_HOUSE, grids, digits, goals, houses)
+
+
+def full_houses(
+    n: int,
+    *,
+    seed: Seed = 0,
+    pool: Pool = "test",
+    wrong_digit_share: float = 0,
+    clues: tuple[int, int] = CLUES,
+) -> Problems:
+    """Full Houses, half of them "yes". Every grid has a full house, so its clues give nothing away."""
+    n, rng = check_int("the number of problems", n, 1), make_rng(seed)
+    rounds: list[Grids] = []
+    while (total := sum(map(len, rounds))) < n:
+        if len(rounds) > 200 and total < len(rounds):
+            raise InputError(f"grids of {clues[0]} to {clues[1]} clues hold too few Full Houses.")
+        grids = random_grids(min(_ROUND, 4 * n + 64), rng, pool, clues)
+        rounds.append(grids[_full_house_slots(grids)[0].any(axis=1)])
+    return full_houses_on(np.concatenate(rounds)[:n], rng, wrong_digit_share)
+
+
+def naked_singles_on(grids: Grids, rng: np.random.Generator, lines: int, layout: Layout) -> Problems:
+    """One Naked Single a grid, about any digit and distinct cells, most of them empty."""
+    form = formats.naked_single_format(lines, layout)
+    waits = rng.exponential(size=grids.shape) / np.where(grids == 0, EMPTY_CELL_ODDS, 1)
+    cells = rng.permuted(waits.argsort(axis=1)[:, : form.lines], axis=1)
+    return Problems.about_cells(layout, grids, rng.integers(1, SIZE + 1, len(grids)), cells)
+
+
+def naked_singles(
+    n: int,
+    *,
+    lines: int = formats.N_LINES,
+    layout: Layout = "unpadded",
+    seed: Seed = 0,
+    pool: Pool = "test",
+    clues: tuple[int, int] = CLUES,
+) -> Problems:
+    """Naked Singles of `lines` lines on fresh grids."""
+    n, rng = check_int("the number of problems", n, 1), make_rng(seed)
+    return naked_singles_on(random_grids(n, rng, pool, clues), rng, lines, layout)
+
+
+def every_hidden_single(grids: Grids, *, steps: bool = True) -> Problems:
+    """Every question that these grids allow: each empty cell, digit that it can take, and house."""
+    index, goals, digits = (a.repeat(len(HOUSES)) for a in np.nonzero(rules.candidates(grids)))
+    houses = np.arange(len(index)) % len(HOUSES)
+    problems = Problems.about_goals(formats.HIDDEN_SINGLE, grids[index], digits + 1, goals, houses)
+    return problems if steps else replace(problems, format=formats.DIRECT_HIDDEN_SINGLE)

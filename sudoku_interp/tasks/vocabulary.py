@@ -1,0 +1,39 @@
+"""Token ids. Ids 0 to 6 are a cell's content (0 is empty); words follow. Checkpoints rely on the order."""
+
+from collections.abc import Iterable, Sequence
+
+from sudoku_interp.errors import unknown
+from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS, SIZE, cell_at
+
+FIRST_WORD = SIZE + 1
+WORDS = (
+    *("<PAD>", "<SOS>", "<EOS>", "hidden_single", "full_house", "goal_cell", "house_type"),
+    *("row", "column", "box", "digit", "can_contain", "is_filled", "solution", "yes", "no"),
+    *map(str, DIGITS),
+)
+D_VOCAB = FIRST_WORD + len(WORDS)
+#: The longest text: a Hidden Single with its five lines.
+MAX_TEXT = 40
+
+_IDS = {word: FIRST_WORD + index for index, word in enumerate(WORDS)}
+
+
+def word_id(word: str) -> int:
+    if word not in _IDS:
+        raise unknown("word", word, WORDS)
+    return _IDS[word]
+
+
+def to_words(ids: Iterable[int]) -> list[str]:
+    return [WORDS[i - FIRST_WORD] if i >= FIRST_WORD else f"<cell {i}>" for i in ids]
+
+
+def token_labels(ids: Sequence[int]) -> list[str]:
+    """Labels for a whole sequence: "r2c1=3" for each cell, then the words."""
+    cells = ["r{}c{}={}".format(*cell_at(i), ids[i] or ".") for i in range(N_CELLS)]
+    return cells + to_words(ids[N_CELLS:])
+
+
+PAD, EOS, YES, NO = map(word_id, ("<PAD>", "<EOS>", "yes", "no"))
+#: Add a number from 1 to 6 to get its id, whether it is a row, a column or a digit.
+NUMERAL = word_id("1") - 1

@@ -1,0 +1,1 @@
+"""Recipes, optimisers and resumable runs."""

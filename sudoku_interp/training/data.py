@@ -1,0 +1,58 @@
+"""A run's training sets, and the batch for each update."""
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from sudoku_interp.tasks import generate
+from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.conditions import Condition
+from sudoku_interp.training.recipes import Recipe
+
+
+def training_sets(condition: Condition, recipe: Recipe, seed: int) -> dict[str, Problems]:
+    rng = np.random.default_rng((seed, 0))
+    # The paper gives HS Only the subtasks' share of the data, but not its first two models.
+    alone = not condition.has_subtasks and condition.split.kind != "all"
+    hidden = generate.hidden_singles(
+        recipe.hidden_singles_alone if alone else recipe.hidden_singles,
+        condition.split.trained,
+        seed=rng,
+        pool="train",
+        steps=condition.stepwise,
+    )
+    if not condition.has_subtasks:
+        return {"hidden_single": hidden}
+    lines, layout, wrong = condition.naked_lines, condition.naked_layout, condition.wrong_digit_share
+    if recipe.shared_grids:
+        full = generate.full_houses_on(hidden.grids, rng, wrong)
+        naked = generate.naked_singles_on(hidden.grids, rng, lines, layout)
+    else:
+        n = recipe.subtask_problems
+        full = generate.full_houses(n, seed=rng, pool="train", wrong_digit_share=wrong)
+        naked = generate.naked_singles(n, lines=lines, layout=layout, seed=rng, pool="train")
+    return {"hidden_single": hidden, "full_house": full, "naked_single": naked}
+
+
+class TaskData:
+    """One task's problems on the device. A batch depends only on the seed and the update's number."""
+
+    def __init__(self, problems: Problems, recipe: Recipe, seed: int, device: torch.device) -> None:
+        form = problems.format
+        self.grids = torch.as_tensor(problems.grids, device=device)
+        self.text = torch.as_tensor(problems.text.astype(np.int8), device=device)
+        #: The positions whose next token is trained, and the weight of each.
+        self.read = torch.as_tensor(np.flatnonzero(form.generated) - 1, device=device)
+        weights = np.where(form.verdicts, recipe.answer_weight, 1)[form.generated]
+        self.weights = torch.as_tensor(weights / weights.sum(), dtype=torch.float32, device=device)
+        self.batch_size, self.seed = min(recipe.batch_size, len(problems)), seed
+        self._epoch, self._order = -1, self.read
+
+    def batch(self, update: int) -> tuple[Int[Tensor, "batch 36"], Int[Tensor, "batch text"]]:
+        epoch, index = divmod(update, len(self.grids) // self.batch_size)
+        if epoch != self._epoch:
+            order = np.random.default_rng((self.seed, 1, epoch)).permutation(len(self.grids))
+            self._epoch, self._order = epoch, torch.as_tensor(order, device=self.grids.device)
+        rows = self._order[index * self.batch_size : (index + 1) * self.batch_size]
+        return self.grids[rows].long(), self.text[rows].long()

@@ -1,0 +1,81 @@
+"""A run's folder: its settings, its resumable state, its log, its model and its snapshots."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from sudoku_interp.errors import InputError
+from sudoku_interp.model.scoring import Scores
+from sudoku_interp.storage import files
+from sudoku_interp.storage.checkpoints import MODEL_FILE, read_checkpoint
+from sudoku_interp.training.settings import Settings
+from sudoku_interp.training.trainer import Trainer
+
+
+class RunFolder:
+    def __init__(self, path: files.PathLike) -> None:
+        self.path = Path(path).expanduser()
+        self.settings_file = self.path / "run.json"
+        self.state_file = self.path / "state.safetensors"
+        self.model_file = self.path / MODEL_FILE
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folder, or check that it is a run's, and keep other writers out."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file; a run needs a folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        others = sorted(p.name for p in self.path.iterdir() if not p.name.startswith("."))
+        if others and not self.settings_file.exists():
+            raise InputError(
+                f"{self.path} holds other files ({others[0]}) and is not a run. Name a new folder."
+            )
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"another process is training in {self.path}.") from None
+        with lock:
+            yield
+
+    def read_settings(self) -> Settings | None:
+        if not self.settings_file.exists():
+            return None
+        stored = files.read_json(self.settings_file, "run")
+        try:
+            return Settings.from_dict(stored)
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{self.settings_file} is damaged ({error!r}).") from None
+
+    def write_settings(self, settings: Settings) -> None:
+        files.write_json(self.settings_file, "run", asdict(settings))
+
+    def finished_at(self) -> int | None:
+        """The number of updates of the folder's model, if that is a final, scored one."""
+        if not self.model_file.exists():
+            return None
+        provenance = read_checkpoint(self.model_file, header_only=True).provenance
+        return provenance.updates if provenance and provenance.scores else None
+
+    def snapshot_file(self, update: int) -> Path:
+        return self.path / "snapshots" / f"update-{update:06d}.safetensors"
+
+    def restore(self, trainer: Trainer) -> None:
+        if self.state_file.exists():
+            header, arrays = files.read_arrays(self.state_file, "run-state")
+            try:
+                trainer.restore(header, arrays)
+            except (KeyError, ValueError, RuntimeError) as error:
+                raise InputError(f"{self.state_file} does not fit this run ({error}).") from None
+        elif self.model_file.exists():
+            raise InputError(f"{self.path} has a model but no {self.state_file.name} to resume from.")
+
+    def save(self, trainer: Trainer, scores: Scores | None = None) -> None:
+        """The state goes first: the other files are copies of parts of it."""
+        files.write_arrays(self.state_file, "run-state", *trainer.state())
+        lines = "".join(json.dumps(entry) + "\n" for entry in trainer.log)
+        files.write_bytes(self.path / "metrics.jsonl", lines.encode())
+        trainer.described(scores).save(self.model_file, overwrite=True)

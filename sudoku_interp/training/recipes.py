@@ -1,0 +1,135 @@
+"""How big a model is and how it is optimised. Any recipe trains any condition."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sudoku_interp.errors import check_choice, check_float, check_int
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A named recipe never changes: a better one gets the next version."""
+
+    name: str
+    d_model: int
+    n_heads: int
+    d_mlp: int
+    n_layers: int
+    norm: Literal["pre", "post"]
+    final_norm: bool
+    dropout: float
+
+    #: Examples of each task in an update.
+    batch_size: int
+    #: Whether each grid of a batch carries one text of every task, so that it is computed once.
+    shared_grids: bool
+    #: Sizes of the data sets. With shared grids, each subtask has one problem for each Hidden Single.
+    hidden_singles: int
+    hidden_singles_alone: int
+    subtask_problems: int
+    #: The weight of a yes or no in the loss; other tokens weigh 1.
+    answer_weight: float
+
+    adam_lr: float
+    adam_betas: tuple[float, float]
+    #: Muon's rate on the blocks' matrices. At 0, Adam trains them too.
+    muon_lr: float
+    muon_momentum: float
+    #: The largest gradient norm, or 0 for no clipping.
+    clip: float
+
+    updates: int
+    warmup: int
+    #: The share of `updates` over which the rate falls linearly to zero.
+    decay_share: float
+    #: The decay waits for this whole-sequence validation accuracy, up to `max_updates` in all.
+    decay_accuracy: float
+    max_updates: int
+    #: The share of `updates` for which a curriculum trains the subtasks alone.
+    curriculum_share: float
+
+    validate_every: int
+    validation_size: int
+    test_size: int = 2000
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "adam_betas", tuple(self.adam_betas))
+        sizes = ("hidden_singles", "hidden_singles_alone", "subtask_problems", "batch_size")
+        for name in (*sizes, "updates", "validate_every", "validation_size", "test_size"):
+            check_int(name, getattr(self, name), 1)
+        check_int("warmup", self.warmup, 0)
+        check_int("max_updates", self.max_updates, self.updates)
+        for name in ("decay_share", "decay_accuracy", "curriculum_share", "muon_momentum"):
+            check_float(name, getattr(self, name), 0, 1)
+        for name in ("adam_lr", "muon_lr", "clip", "answer_weight"):
+            check_float(name, getattr(self, name), 0)
+
+
+FAST_1 = Recipe(
+    name="fast-1",
+    d_model=128,
+    n_heads=4,
+    d_mlp=256,
+    n_layers=3,
+    norm="post",
+    final_norm=True,
+    dropout=0.0,
+    batch_size=48,
+    shared_grids=True,
+    hidden_singles=110_000,
+    hidden_singles_alone=110_000,
+    subtask_problems=110_000,
+    answer_weight=4.0,
+    adam_lr=3e-3,
+    adam_betas=(0.9, 0.98),
+    muon_lr=0.005,
+    muon_momentum=0.95,
+    clip=1.0,
+    updates=2200,
+    warmup=50,
+    decay_share=0.3,
+    decay_accuracy=0.9,
+    max_updates=6000,
+    curriculum_share=2 / 7,
+    validate_every=110,
+    validation_size=200,
+)
+
+PAPER = Recipe(
+    name="paper",
+    d_model=256,
+    n_heads=8,
+    d_mlp=1024,
+    n_layers=3,
+    norm="post",
+    final_norm=False,
+    dropout=0.1,
+    batch_size=192,
+    shared_grids=False,
+    hidden_singles=50_000,
+    hidden_singles_alone=110_000,
+    subtask_problems=30_000,
+    answer_weight=1.0,
+    adam_lr=1e-4,
+    adam_betas=(0.9, 0.999),
+    muon_lr=0.0,
+    muon_momentum=0.0,
+    clip=0.0,
+    updates=70_000,
+    warmup=0,
+    decay_share=0.0,
+    decay_accuracy=0.0,
+    max_updates=70_000,
+    curriculum_share=2 / 7,
+    validate_every=1000,
+    validation_size=500,
+)
+
+RECIPES = {"fast": FAST_1, "fast-1": FAST_1, "paper": PAPER}
+
+
+def get_recipe(recipe: str | Recipe) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    check_choice("recipe", recipe, RECIPES)
+    return RECIPES[recipe]

@@ -1,0 +1,115 @@
+"""`train`: start a run, or resume it."""
+
+import time
+from dataclasses import replace
+
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from sudoku_interp.errors import InputError, check_int
+from sudoku_interp.model.devices import Device, resolve_device
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.scoring import generated_sets, score_sets
+from sudoku_interp.storage.files import PathLike, write_bytes
+from sudoku_interp.tasks.conditions import Condition, get_condition
+from sudoku_interp.training.folder import RunFolder
+from sudoku_interp.training.recipes import Recipe, get_recipe
+from sudoku_interp.training.settings import Precision, Settings, best_precision
+from sudoku_interp.training.trainer import Trainer
+
+_SAVE_SECONDS = 30
+
+
+def train(
+    condition: str | Condition,
+    out: PathLike,
+    *,
+    recipe: str | Recipe = "fast",
+    seed: int = 0,
+    steps: int | None = None,
+    snapshot_every: int | None = None,
+    precision: Precision | None = None,
+    device: Device = None,
+    progress: bool = True,
+) -> HookedSudokuTransformer:
+    """Train a model in the folder `out`, and return it as `from_pretrained(out)` would.
+
+    The same call again resumes, bit for bit on the same machine and threads. `steps` sets an exact
+    number of updates; a larger one trains a run on, keeping its finished model as a snapshot.
+    """
+    target, folder = resolve_device(device), RunFolder(out)
+    if snapshot_every is not None:
+        check_int("snapshot_every", snapshot_every, 1)
+    chosen = precision or best_precision(target)
+    wanted = Settings(get_condition(condition), get_recipe(recipe), seed, chosen, steps)
+    gpus = [target] if target.type == "cuda" else []
+    with folder.claimed(), torch.random.fork_rng(gpus), torch.enable_grad():
+        stored = folder.read_settings()
+        if stored:
+            wanted = _resumed(stored, wanted, folder, recipe, keep_precision=precision is None)
+        if wanted != stored or not _is_complete(folder, wanted):
+            _run(_start(folder, wanted, stored, target), folder, snapshot_every, progress)
+    return HookedSudokuTransformer.from_pretrained(folder.path, device=target)
+
+
+def _resumed(
+    stored: Settings, wanted: Settings, folder: RunFolder, recipe: str | Recipe, keep_precision: bool
+) -> Settings:
+    """The stored settings win wherever the call left a choice open."""
+    if keep_precision:
+        wanted = replace(wanted, precision=stored.precision)
+    if recipe in (stored.recipe.name, stored.recipe.name.rpartition("-")[0]):
+        wanted = replace(wanted, recipe=stored.recipe)
+    longer = wanted.steps is not None and wanted.steps > stored.planned
+    if differences := stored.differences(replace(wanted, steps=stored.steps) if longer else wanted):
+        raise InputError(
+            f"{folder.path} holds a run whose {'; '.join(differences)}. "
+            "Repeat its settings to resume it, or name a new folder."
+        )
+    return wanted
+
+
+def _is_complete(folder: RunFolder, settings: Settings) -> bool:
+    return (folder.finished_at() or 0) >= settings.planned
+
+
+def _start(
+    folder: RunFolder, settings: Settings, stored: Settings | None, device: torch.device
+) -> Trainer:
+    trainer = Trainer(settings, device)
+    folder.restore(trainer)
+    if settings.steps is not None:
+        trainer.extra = 0
+        if trainer.done > settings.steps:
+            raise InputError(f"{folder.path} has had {trainer.done} updates already.")
+    if finished := folder.finished_at():
+        write_bytes(folder.snapshot_file(finished), folder.model_file.read_bytes())
+    if settings != stored:
+        folder.write_settings(settings)
+    return trainer
+
+
+def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progress: bool) -> None:
+    settings, console = trainer.settings, Console(stderr=True, quiet=not progress, markup=False)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
+    name = f"{settings.condition.name} seed {settings.seed}"
+    if trainer.done:
+        console.print(f"Resuming {name} from update {trainer.done}.", highlight=False)
+    with Progress(*columns, console=console, disable=not progress) as bar:
+        task, saved = bar.add_task(name, total=trainer.total, completed=trainer.done), time.monotonic()
+        while trainer.done < trainer.total:
+            trainer.update()
+            if snapshot_every and trainer.done % snapshot_every == 0:
+                trainer.described().save(folder.snapshot_file(trainer.done), overwrite=True)
+            if validated := trainer.validation_due:
+                entry = trainer.validate()
+                parts = [f"{k} {v['whole_sequence']:.0%}" for k, v in entry["validation"].items()]
+                line = f"update {trainer.done}: loss {sum(entry['loss'].values()):.4f}"
+                console.print(line, *parts, sep=", ", highlight=False, soft_wrap=True)
+            if validated or time.monotonic() - saved > _SAVE_SECONDS:
+                folder.save(trainer)
+                saved = time.monotonic()
+            bar.update(task, completed=trainer.done, total=trainer.total)
+    tests = generated_sets(settings.condition, settings.recipe.test_size)
+    folder.save(trainer, score_sets(trainer.model.eval(), tests))

@@ -1,0 +1,78 @@
+"""Everything that determines a run."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
+
+import torch
+
+from sudoku_interp.errors import check_choice, check_int
+from sudoku_interp.model.config import SudokuConfig
+from sudoku_interp.tasks.conditions import Condition
+from sudoku_interp.training.recipes import Recipe
+
+Precision = Literal["float32", "bfloat16"]
+
+
+def best_precision(device: torch.device) -> Precision:
+    """bfloat16 where the hardware has it. Emulated, it is many times slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if native else "float32"
+
+
+@dataclass(frozen=True)
+class Settings:
+    condition: Condition
+    recipe: Recipe
+    seed: int
+    precision: Precision
+    #: An exact number of updates, in place of the recipe's own rule.
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        check_int("the seed", self.seed, 0, 2**32 - 1)
+        check_choice("precision", self.precision, ("float32", "bfloat16"))
+        if self.steps is not None:
+            check_int("steps", self.steps, 1)
+        self.config()
+
+    def config(self) -> SudokuConfig:
+        recipe = self.recipe
+        return SudokuConfig(
+            d_model=recipe.d_model,
+            n_heads=recipe.n_heads,
+            d_mlp=recipe.d_mlp,
+            n_layers=recipe.n_layers,
+            norm=recipe.norm,
+            final_norm=recipe.final_norm,
+            dropout=recipe.dropout,
+            positions=self.condition.positions,
+            alibi_scale=self.condition.alibi_scale,
+            device="cpu",
+        )
+
+    @property
+    def planned(self) -> int:
+        return self.steps or self.recipe.updates
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        condition, recipe = Condition.from_dict(stored["condition"]), Recipe(**stored["recipe"])
+        return cls(condition, recipe, stored["seed"], stored["precision"], stored["steps"])
+
+    def differences(self, other: Self) -> list[str]:
+        """Each setting that differs, as "seed is 0, not 1". Of a renamed part, only the name."""
+        found, theirs = [], asdict(other)
+        for key, mine in asdict(self).items():
+            if mine == theirs[key]:
+                continue
+            if not isinstance(mine, dict):
+                found.append(f"{key} is {mine}, not {theirs[key]}")
+            elif mine["name"] != theirs[key]["name"]:
+                found.append(f"{key} is {mine['name']}, not {theirs[key]['name']}")
+            else:
+                changed = [name for name in mine if mine[name] != theirs[key][name]]
+                found += [f"{name} is {mine[name]}, not {theirs[key][name]}" for name in changed]
+        return found

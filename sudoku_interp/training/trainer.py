@@ -1,0 +1,149 @@
+"""The model, its optimisers, and one update at a time."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.prefix import Prefix
+from sudoku_interp.model.scoring import WITHIN, Scores, generated_sets, mark_model, summarise
+from sudoku_interp.storage.checkpoints import Provenance
+from sudoku_interp.training.data import TaskData, training_sets
+from sudoku_interp.training.muon import Muon
+from sudoku_interp.training.settings import Settings
+
+
+class Trainer:
+    """Seeds torch's global generator as it goes; `train` restores that afterwards."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.settings, recipe, seed = settings, settings.recipe, settings.seed
+        torch.manual_seed(seed)
+        self.model = HookedSudokuTransformer(settings.config()).to(device)
+        sets = training_sets(settings.condition, recipe, seed)
+        self.data = {task: TaskData(p, recipe, seed, device) for task, p in sets.items()}
+        self.validation = generated_sets(settings.condition, recipe.validation_size, pool="validation")
+
+        named = dict(self.model.named_parameters())
+        matrices = [n for n in named if recipe.muon_lr and n.startswith("blocks") and ".W_" in n]
+        rest = [(name, weight) for name, weight in named.items() if name not in matrices]
+        self.optimisers: list[torch.optim.Optimizer] = [
+            torch.optim.Adam(rest, recipe.adam_lr, recipe.adam_betas, fused=True)
+        ]
+        if matrices:
+            muon = Muon([(name, named[name]) for name in matrices], recipe.muon_lr, recipe.muon_momentum)
+            self.optimisers.append(muon)
+
+        self.done = 0
+        #: Updates added at the full rate, while validation accuracy was too low to start the decay.
+        self.extra = 0
+        self.subtasks_first = 0
+        if settings.condition.regime == "curriculum":
+            self.subtasks_first = round(settings.planned * recipe.curriculum_share)
+        self.log: list[dict[str, Any]] = []
+        self._losses: dict[str, list[Tensor]] = {}
+
+    @property
+    def total(self) -> int:
+        return self.settings.planned + self.extra
+
+    @property
+    def decay_length(self) -> int:
+        return round(self.settings.planned * self.settings.recipe.decay_share)
+
+    def rate(self) -> float:
+        """The share of the full learning rate that the next update gets."""
+        rising = (self.done + 1) / max(1, min(self.settings.recipe.warmup, self.total // 4))
+        return min(1.0, rising, (self.total - self.done) / max(1, self.decay_length))
+
+    def losses(self) -> dict[str, Float[Tensor, ""]]:
+        """Each task's loss on the next batch."""
+        losses, prefix = {}, None
+        for task, data in self.data.items():
+            if task == "hidden_single" and self.done < self.subtasks_first:
+                continue
+            grid, text = data.batch(self.done)
+            if prefix is None or not self.settings.recipe.shared_grids:
+                prefix = Prefix.of_grid(self.model, grid)
+            ids = self.model.positions.ids(len(text), text.shape[1] - 1, text.device)
+            logits, _ = prefix.extend(text[:, :-1], ids, data.read)
+            each = F.cross_entropy(logits.float().mT, text[:, data.read + 1], reduction="none")
+            losses[task] = (each.mean(dim=0) * data.weights).sum()
+        return losses
+
+    def update(self) -> None:
+        # Dropout and position labels then depend on the update's number alone, as batches do.
+        seeds = np.random.SeedSequence((self.settings.seed, 2, self.done))
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        half = self.settings.precision == "bfloat16"
+        with torch.autocast(self.model.device.type, torch.bfloat16, enabled=half):
+            losses = self.losses()
+        self.model.zero_grad()
+        torch.stack(list(losses.values())).sum().backward()
+        if self.settings.recipe.clip:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.recipe.clip)
+        for optimiser in self.optimisers:
+            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * self.rate()
+            optimiser.step()
+        self.done += 1
+        for task, loss in losses.items():
+            self._losses.setdefault(task, []).append(loss.detach())
+
+    @property
+    def validation_due(self) -> bool:
+        milestones = (self.total, self.total - self.decay_length)
+        return self.done % self.settings.recipe.validate_every == 0 or self.done in milestones
+
+    def validate(self) -> dict[str, Any]:
+        """Log the mean losses and greedy accuracies, and put off the decay if it is too early."""
+        self.model.eval()
+        scores = {name: summarise(*mark_model(self.model, p)) for name, p in self.validation.items()}
+        self.model.train()
+        losses = {task: torch.stack(values).mean().item() for task, values in self._losses.items()}
+        if not np.isfinite(list(losses.values())).all():
+            raise FloatingPointError(f"the loss is not finite at update {self.done}: {losses}.")
+        self._losses = {}
+        recipe = self.settings.recipe
+        about_to_decay = self.settings.steps is None and self.done == self.total - self.decay_length
+        if about_to_decay and scores[WITHIN]["whole_sequence"] < recipe.decay_accuracy:
+            self.extra += min(recipe.validate_every, recipe.max_updates - self.total)
+        self.log.append({"update": self.done, "loss": losses, "validation": scores})
+        return self.log[-1]
+
+    def described(self, scores: Scores | None = None) -> HookedSudokuTransformer:
+        """The model, with its provenance brought up to date."""
+        s = self.settings
+        self.model.provenance = Provenance(
+            s.condition, asdict(s.recipe), s.seed, self.done, s.precision, scores or {}
+        )
+        return self.model
+
+    def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        tensors = {f"model/{name}": weight for name, weight in self.model.state_dict().items()}
+        for number, optimiser in enumerate(self.optimisers):
+            for index, entries in optimiser.state_dict()["state"].items():
+                tensors |= {f"optimiser/{number}/{index}/{k}": v for k, v in entries.items()}
+        tensors |= {f"losses/{task}": torch.stack(values) for task, values in self._losses.items()}
+        header = {key: getattr(self, key) for key in ("done", "extra", "subtasks_first", "log")}
+        return header, {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+
+    def restore(self, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        def under(prefix: str) -> dict[str, Tensor]:
+            found = {name: array for name, array in arrays.items() if name.startswith(prefix)}
+            return {name.removeprefix(prefix): torch.tensor(array) for name, array in found.items()}
+
+        self.model.load_state_dict(under("model/"))
+        for number, optimiser in enumerate(self.optimisers):
+            state: dict[int, dict[str, Tensor]] = {}
+            for name, tensor in under(f"optimiser/{number}/").items():
+                index, key = name.split("/")
+                state.setdefault(int(index), {})[key] = tensor
+            optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
+        self._losses = {task: list(v.to(self.model.device)) for task, v in under("losses/").items()}
+        self.done, self.extra, self.log = header["done"], header["extra"], header["log"]
+        self.subtasks_first = header["subtasks_first"]
