@@ -1,0 +1,1 @@
+"""The probes, and the diagnosis that is built from them."""

@@ -1,0 +1,188 @@
+"""Activation patching by role, on any pairs and on twins."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from sudoku_interp.errors import InputError
+from sudoku_interp.interp.engine import (
+    Baseline,
+    Edit,
+    ReadLogits,
+    activations,
+    chunks,
+    logit_difference,
+    position_first,
+)
+from sudoku_interp.interp.pairs import Pairs
+from sudoku_interp.interp.patch_result import PatchResult
+from sudoku_interp.interp.sites import Site, Sweep, as_groups, make_sites
+from sudoku_interp.interp.statistics import puzzle_ids
+from sudoku_interp.interp.twins import Twins
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.tasks.batch import Problems
+
+#: Takes the logits at the read-outs of some of the pairs, with those pairs, and gives one number each.
+Metric = Callable[[Float[Tensor, "batch d_vocab"], Pairs], Float[Tensor, "batch"]]
+
+PATTERN_NOTE = (
+    "A pattern patch copies the donor's attention on the tokens that both sides have, gives none to "
+    "tokens that only the recipient has, and rescales it to sum to 1."
+)
+
+
+class Patcher:
+    """One batch of pairs, ready to be patched at any of `sites`."""
+
+    def __init__(
+        self,
+        model: HookedSudokuTransformer,
+        pairs: Pairs,
+        sites: set[Site],
+        read: Int[np.ndarray, "batch read"] | None = None,
+    ) -> None:
+        read = pairs.readout[:, None] if read is None else read
+        self.baseline = Baseline(model, pairs.recipient.tokens, read)
+        source, donor_readout = pairs.source[:, : self.baseline.length], pairs.reversed().readout
+        donor_length = max(source.max(), donor_readout.max()) + 1
+        kinds = {site.hook: site.kind for site in sites}
+        logits, cache = activations(model, pairs.donor.tokens[:, :donor_length], kinds)
+        self.donor_logits = logits[np.arange(len(pairs)), donor_readout]
+        index = torch.as_tensor(source, device=model.device)
+        values = {hook: _aligned(kind, cache.pop(hook), index) for hook, kind in kinds.items()}
+        masks = {role: pairs.where(role)[:, : source.shape[1]] for role in {s.role for s in sites}}
+        self.edits = {site: Edit.of(site, masks[site.role], values[site.hook]) for site in sites}
+
+    def run(self, group: tuple[Site, ...]) -> ReadLogits:
+        return self.baseline.rerun([self.edits[site] for site in group])
+
+
+def _aligned(kind: str, donor: Tensor, source: Int[Tensor, "batch pos"]) -> Tensor:
+    """The donor's values, laid out at the recipient's positions."""
+    each, safe = torch.arange(len(source), device=source.device)[:, None], source.clamp(min=0)
+    value = position_first(kind, donor)[each, safe]
+    if kind != "pattern":
+        return value
+    value = value.take_along_dim(safe[:, None, None], dim=3) * (source >= 0)[:, None, None]
+    return value / value.sum(dim=3, keepdim=True).clamp(min=torch.finfo(value.dtype).tiny)
+
+
+def _measure(
+    model: HookedSudokuTransformer, pairs: Pairs, groups: list[tuple[Site, ...]], metric: Metric | None
+) -> Float[np.ndarray, "2+group n"]:
+    """The metric for the recipients, for the donors, and for the recipients under each patch."""
+    sites = {site for group in groups for site in group}
+    for role in sorted({site.role for site in sites}):
+        pairs.check_role(role)
+
+    def score(logits: Tensor, some: Pairs) -> Tensor:
+        value = logit_difference(logits) if metric is None else metric(logits, some)
+        if not isinstance(value, Tensor) or value.shape != (len(some),):
+            found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            raise InputError(f"a metric must return a tensor of shape [{len(some)}], not {found}.")
+        return value
+
+    columns = []
+    for at in chunks(len(pairs)):
+        some = pairs[at]
+        patcher = Patcher(model, some, sites)
+        rows = [score(patcher.baseline.logits[:, 0], some), score(patcher.donor_logits, some)]
+        rows += [score(patcher.run(group)[:, 0], some) for group in groups]
+        columns.append(torch.stack(rows))
+    return torch.cat(columns, dim=1).float().cpu().numpy()
+
+
+def _describe(pairs: Pairs, groups: list[tuple[Site, ...]]) -> dict[str, list]:
+    sides = {"recipient": pairs.unmatched, "donor": pairs.reversed().unmatched}
+    notes = [f"Only the {side} has: {', '.join(roles)}." for side, roles in sides.items() if roles]
+    if notes and any(site.kind == "pattern" for group in groups for site in group):
+        notes.append(PATTERN_NOTE)
+    return {"sites": [[asdict(site) for site in group] for group in groups], "notes": notes}
+
+
+def patch(
+    model: HookedSudokuTransformer,
+    pairs: Pairs,
+    sites: Site | Sweep | None = None,
+    *,
+    metric: Metric | None = None,
+) -> PatchResult:
+    """Patch each site in turn from donors into recipients. A list within `sites` is patched as one.
+
+    By default the sites are the stream, heads, MLPs, Q, K, V and patterns at every shared text role,
+    and the metric is the logit difference, no minus yes.
+    """
+    groups = as_groups(model, make_sites(model, pairs.shared_roles) if sites is None else sites)
+    values = _measure(model, pairs, groups, metric)
+    recipient, donor, patched = values[None, 0], values[None, 1], values[None, 2:]
+    return PatchResult(
+        directions=["donor into recipient"],
+        metric="logit difference" if metric is None else getattr(metric, "__name__", "metric"),
+        recipient=recipient,
+        donor=donor,
+        gap=donor - recipient,
+        effect=patched - recipient[:, None],
+        leakage=None,
+        puzzles=puzzle_ids(pairs.recipient.grids),
+        **_describe(pairs, groups),
+    )
+
+
+def twin_pairs(donor: Twins, recipient: Twins) -> Pairs:
+    """Each recipient twin with each donor twin: blocked-blocked, blocked-free, free-blocked, free-free."""
+    if len(donor) != len(recipient):
+        raise InputError(f"cannot pair {len(donor)} donor twins with {len(recipient)} recipients.")
+    return Pairs(
+        Problems.of([donor.blocked, donor.free] * 2),
+        Problems.of([recipient.blocked] * 2 + [recipient.free] * 2),
+        np.tile(recipient.line, 4),
+        np.tile(donor.line, 4),
+    )
+
+
+def patch_twins(
+    model: HookedSudokuTransformer,
+    donor: Twins,
+    recipient: Twins,
+    sites: Site | Sweep | None = None,
+    *,
+    gap: Float[np.ndarray, "n"] | None = None,
+    direction: str = "donor into recipient",
+) -> PatchResult:
+    """Patch twins into twins, and split the change in the twin difference by whose grid it follows.
+
+    The part that follows the donor's grid is leakage: the patch carried the answer itself. `gap` is
+    what counts as full recovery; by default, the donor's twin difference minus the recipient's.
+    """
+    pairs = twin_pairs(donor, recipient)
+    groups = as_groups(model, make_sites(model, pairs.shared_roles) if sites is None else sites)
+    values = _measure(model, pairs, groups, None).reshape(-1, 2, 2, len(donor))
+    matched = values[:, 0, 0] - values[:, 1, 1]
+    follows_donor = (values[2:, :, 0] - values[2:, :, 1]).mean(axis=1)
+    return PatchResult(
+        directions=[direction],
+        metric="twin difference",
+        recipient=matched[None, 0],
+        donor=matched[None, 1],
+        gap=(matched[1] - matched[0] if gap is None else gap)[None],
+        effect=(matched[2:] - matched[0])[None],
+        leakage=follows_donor[None],
+        puzzles=recipient.puzzles,
+        **_describe(pairs, groups),
+    )
+
+
+def twin_difference(model: HookedSudokuTransformer, twins: Twins) -> Float[np.ndarray, "n"]:
+    """No minus yes at the read-out, with the blocker minus without: what the model knows of it."""
+    both = Problems.of([twins.blocked, twins.free])
+    read = Pairs(both, both, np.tile(twins.line, 2)).readout
+    tokens, found = both.tokens[:, : read.max() + 1], []
+    for at in chunks(len(both)):
+        logits, _ = activations(model, tokens[at], [])
+        found.append(logit_difference(logits[np.arange(len(logits)), read[at]]))
+    blocked, free = torch.cat(found).float().cpu().numpy().reshape(2, -1)
+    return blocked - free
