@@ -1,0 +1,85 @@
+"""Mechanistic interpretability for the Sudoku transformer of Nam et al. (2022).
+
+The names here are the public interface. They load on first use, so that importing the package does
+not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sudoku_interp.errors import InputError
+    from sudoku_interp.interp.attention import (
+        AttentionResult,
+        RotatedAttention,
+        attention_patterns,
+        figure_2,
+    )
+    from sudoku_interp.interp.diagnosis.localise import localise
+    from sudoku_interp.interp.diagnosis.report import Diagnosis
+    from sudoku_interp.interp.evaluation import Evaluation, evaluate
+    from sudoku_interp.interp.pairs import Pairs
+    from sudoku_interp.interp.patch_result import PatchResult
+    from sudoku_interp.interp.patching import patch, patch_twins, twin_difference
+    from sudoku_interp.interp.rotation import RotationResult, digit_rotation
+    from sudoku_interp.interp.sites import Site, make_sites
+    from sudoku_interp.interp.transfer import patch_layouts, patch_naked_into_hidden
+    from sudoku_interp.interp.twins import Twins, make_twins
+    from sudoku_interp.model.config import SudokuConfig
+    from sudoku_interp.model.hooked import HookedSudokuTransformer
+    from sudoku_interp.storage.shipped import shipped_models
+    from sudoku_interp.sudoku.grid import Grid
+    from sudoku_interp.sudoku.notations import read_grids
+    from sudoku_interp.tasks.audit import audit_shortcuts
+    from sudoku_interp.tasks.batch import Problems
+    from sudoku_interp.tasks.conditions import CONDITIONS, Condition
+    from sudoku_interp.tasks.generate import full_houses, hidden_singles, naked_singles
+    from sudoku_interp.tasks.problems import FullHouse, HiddenSingle, NakedSingle
+    from sudoku_interp.tasks.replies import Reply
+    from sudoku_interp.tasks.splits import Scope, Split
+    from sudoku_interp.training.recipes import RECIPES, Recipe
+    from sudoku_interp.training.run import train
+
+
+_MODULES = {
+    "errors": ("InputError",),
+    "sudoku.grid": ("Grid",),
+    "sudoku.notations": ("read_grids",),
+    "tasks.problems": ("FullHouse", "HiddenSingle", "NakedSingle"),
+    "tasks.batch": ("Problems",),
+    "tasks.replies": ("Reply",),
+    "tasks.splits": ("Scope", "Split"),
+    "tasks.conditions": ("CONDITIONS", "Condition"),
+    "tasks.generate": ("full_houses", "hidden_singles", "naked_singles"),
+    "tasks.audit": ("audit_shortcuts",),
+    "storage.shipped": ("shipped_models",),
+    "model.config": ("SudokuConfig",),
+    "model.hooked": ("HookedSudokuTransformer",),
+    "training.recipes": ("RECIPES", "Recipe"),
+    "training.run": ("train",),
+    "interp.evaluation": ("Evaluation", "evaluate"),
+    "interp.attention": ("AttentionResult", "RotatedAttention", "attention_patterns", "figure_2"),
+    "interp.twins": ("Twins", "make_twins"),
+    "interp.sites": ("Site", "make_sites"),
+    "interp.pairs": ("Pairs",),
+    "interp.patch_result": ("PatchResult",),
+    "interp.patching": ("patch", "patch_twins", "twin_difference"),
+    "interp.transfer": ("patch_layouts", "patch_naked_into_hidden"),
+    "interp.rotation": ("RotationResult", "digit_rotation"),
+    "interp.diagnosis.report": ("Diagnosis",),
+    "interp.diagnosis.localise": ("localise",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+__version__ = "0.1.0"
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

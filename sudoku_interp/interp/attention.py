@@ -145,7 +145,9 @@ def _with_lines(problems: AnyProblems | Twins, line: Line | None) -> tuple[Probl
     return batch, roles.lines_of(batch, 1 if line is None else line)
 
 
-def _key_roles(problems: Problems, lines: roles.Lines) -> tuple[Int[np.ndarray, "n key"], list[str]]:
+def _key_roles(
+    problems: Problems, lines: roles.Lines
+) -> tuple[Int[np.ndarray, "n key"], list[str]]:
     """Roles for every token, with the line under study told apart from the other lines."""
     form = problems.format
     text = ["other_lines" if "." in r else "pad" if r.startswith("pad") else r for r in form.roles]

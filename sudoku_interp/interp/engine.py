@@ -69,10 +69,14 @@ class Edit:
         old, head = position_first(self.site.kind, activation), self.site.head
         where = self.where[:, at]
         if head is None:
-            new = torch.where(where.view(*where.shape, *[1] * (old.ndim - 2)), self.value[:, at], old)
+            new = torch.where(
+                where.view(*where.shape, *[1] * (old.ndim - 2)), self.value[:, at], old
+            )
         else:
             new = old.clone()
-            new[:, :, head] = torch.where(where[..., None], self.value[:, :, head][:, at], old[:, :, head])
+            new[:, :, head] = torch.where(
+                where[..., None], self.value[:, :, head][:, at], old[:, :, head]
+            )
         return position_first(self.site.kind, new)
 
 

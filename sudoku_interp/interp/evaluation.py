@@ -41,7 +41,13 @@ class Evaluation(Result):
             name, _, part = key.partition("/")
             bounds = proportion_interval(score["whole_sequence"], score["n"])
             rows.append(
-                {"set": name, "part": part or "all", **score, "low": bounds["low"], "high": bounds["high"]}
+                {
+                    "set": name,
+                    "part": part or "all",
+                    **score,
+                    "low": bounds["low"],
+                    "high": bounds["high"],
+                }
             )
         return pd.DataFrame(rows)
 

@@ -24,7 +24,11 @@ class Pairs:
     """
 
     def __init__(
-        self, donor: AnyProblems, recipient: AnyProblems, line: Line = 1, donor_line: Line | None = None
+        self,
+        donor: AnyProblems,
+        recipient: AnyProblems,
+        line: Line = 1,
+        donor_line: Line | None = None,
     ) -> None:
         self.donor, self.recipient = Problems.of(donor), Problems.of(recipient)
         if len(self.donor) != len(self.recipient) or not len(self.donor):
@@ -40,7 +44,9 @@ class Pairs:
         return len(self.line)
 
     def __getitem__(self, index: slice | np.ndarray) -> Pairs:
-        return Pairs(self.donor[index], self.recipient[index], self.line[index], self.donor_line[index])
+        return Pairs(
+            self.donor[index], self.recipient[index], self.line[index], self.donor_line[index]
+        )
 
     def __repr__(self) -> str:
         return f"<{len(self)} pairs from {self.donor.format} into {self.recipient.format}>"
@@ -57,13 +63,15 @@ class Pairs:
     def source(self) -> Int[np.ndarray, "n pos"]:
         """For each recipient token, the position of its counterpart in the donor, or -1."""
         mine, theirs = self.recipient.format, self.donor.format
-        text = [N_CELLS + theirs.position(role) if role in theirs.roles else -1 for role in mine.roles]
+        text = [
+            N_CELLS + theirs.position(role) if role in theirs.roles else -1 for role in mine.roles
+        ]
         source = np.tile([*range(N_CELLS), *text], (len(self), 1))
         moved = np.flatnonzero(self.line != self.donor_line)
         for role in LINE_ROLES if mine.lines else ():
             source[moved[:, None], N_CELLS + mine.line_positions(role)] = -1
-            source[moved, roles.text_positions(mine, self.line[moved], role)] = roles.text_positions(
-                theirs, self.donor_line[moved], role
+            source[moved, roles.text_positions(mine, self.line[moved], role)] = (
+                roles.text_positions(theirs, self.donor_line[moved], role)
             )
         return source
 
@@ -71,7 +79,8 @@ class Pairs:
     def _cell_roles(self) -> Int[np.ndarray, "n 36"]:
         # A cell that is the blocker on either side counts as the blocker, and likewise for the rest.
         return np.minimum(
-            roles.cell_roles(self.recipient, self.line), roles.cell_roles(self.donor, self.donor_line)
+            roles.cell_roles(self.recipient, self.line),
+            roles.cell_roles(self.donor, self.donor_line),
         )
 
     def _mask(self, role: str) -> Bool[np.ndarray, "n pos"]:
@@ -83,7 +92,9 @@ class Pairs:
 
     def check_role(self, role: str) -> None:
         if not self._mask(role).any():
-            raise InputError(f"no token of these pairs has the role {role!r}, so nothing would be patched.")
+            raise InputError(
+                f"no token of these pairs has the role {role!r}, so nothing would be patched."
+            )
         if not self.where(role).any():
             raise InputError(
                 f"the role {role!r} has no counterpart in the donor. Shared roles: "
@@ -102,4 +113,6 @@ class Pairs:
     def unmatched(self) -> list[str]:
         """The roles of recipient tokens before the read-out that have no counterpart in the donor."""
         alone = (self.source < 0) & (np.arange(self.source.shape[1]) <= self.readout[:, None])
-        return [self.recipient.format.roles[at - N_CELLS] for at in np.flatnonzero(alone.any(axis=0))]
+        return [
+            self.recipient.format.roles[at - N_CELLS] for at in np.flatnonzero(alone.any(axis=0))
+        ]

@@ -43,7 +43,9 @@ class PatchResult(Result):
     def joined(self, other: PatchResult) -> PatchResult:
         """This sweep and another of the same sites and puzzles, as two directions of one result."""
         names = ("recipient", "donor", "gap", "effect", "leakage")
-        arrays: dict[str, Any] = {n: np.concatenate([getattr(self, n), getattr(other, n)]) for n in names}
+        arrays: dict[str, Any] = {
+            n: np.concatenate([getattr(self, n), getattr(other, n)]) for n in names
+        }
         return replace(self, directions=self.directions + other.directions, **arrays)
 
     def to_frame(self) -> pd.DataFrame:

@@ -72,7 +72,10 @@ def _aligned(kind: str, donor: Tensor, source: Int[Tensor, "batch pos"]) -> Tens
 
 
 def _measure(
-    model: HookedSudokuTransformer, pairs: Pairs, groups: list[tuple[Site, ...]], metric: Metric | None
+    model: HookedSudokuTransformer,
+    pairs: Pairs,
+    groups: list[tuple[Site, ...]],
+    metric: Metric | None,
 ) -> Float[np.ndarray, "2+group n"]:
     """The metric for the recipients, for the donors, and for the recipients under each patch."""
     sites = {site for group in groups for site in group}

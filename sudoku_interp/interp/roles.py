@@ -26,7 +26,9 @@ def lines_of(problems: Problems, line: Line) -> Lines:
     """The line under study in each problem, counting from 1."""
     given = np.asarray(line)
     if given.shape not in ((), (len(problems),)):
-        raise InputError(f"give one line, or one for each of {len(problems)} problems; got {given.size}.")
+        raise InputError(
+            f"give one line, or one for each of {len(problems)} problems; got {given.size}."
+        )
     for value in set(given.ravel().tolist()):
         check_int("line", value, 1, problems.cells.shape[1])
     return np.broadcast_to(given, len(problems)).copy()
@@ -40,7 +42,13 @@ def cell_roles(problems: Problems, lines: Lines) -> Int[np.ndarray, "n 36"]:
     """Each cell's index into `CELL_ROLES`."""
     queried, cells = queried_cells(problems, lines), np.arange(N_CELLS)
     copies, peers = problems.grids == problems.digits[:, None], PEERS[queried]
-    fits = [cells == queried[:, None], cells == problems.goals[:, None], copies & peers, copies, peers]
+    fits = [
+        cells == queried[:, None],
+        cells == problems.goals[:, None],
+        copies & peers,
+        copies,
+        peers,
+    ]
     return np.select(fits, list(range(len(fits))), default=len(fits))
 
 

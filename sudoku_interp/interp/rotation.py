@@ -15,7 +15,14 @@ from torch import Tensor
 
 from sudoku_interp.errors import InputError, check_choice
 from sudoku_interp.interp import roles, statistics
-from sudoku_interp.interp.engine import Baseline, Edit, ReadLogits, activations, chunks, logit_difference
+from sudoku_interp.interp.engine import (
+    Baseline,
+    Edit,
+    ReadLogits,
+    activations,
+    chunks,
+    logit_difference,
+)
 from sudoku_interp.interp.evaluation import condition_of
 from sudoku_interp.interp.result import Result
 from sudoku_interp.interp.sites import Site, hook_name
@@ -52,7 +59,10 @@ class RotationResult(Result):
         """A row for each ablation, head and candidate digit, after six rows for no ablation."""
         n = self.correct.shape[1]
         layers, heads = map(range, self.ablated_correct.shape[1:3])
-        labels = [*product(["none"], [None], [None], DIGITS), *product(self.ablations, layers, heads, DIGITS)]
+        labels = [
+            *product(["none"], [None], [None], DIGITS),
+            *product(self.ablations, layers, heads, DIGITS),
+        ]
         frame = pd.DataFrame(labels, columns=["ablation", "layer", "head", "digit"])
         frame = frame.astype({"layer": "Int64", "head": "Int64"})
         frame["held_out"] = frame["digit"].isin(self.held_out_digits)
@@ -63,7 +73,9 @@ class RotationResult(Result):
             values = np.concatenate([plain[None], ablated.reshape(-1, SIZE, n)])
             change = statistics.mean_interval((values - plain).reshape(-1, n), self.puzzles)
             frame[name] = values.mean(axis=-1).ravel()
-            frame[f"{name}_change"], frame[f"{name}_change_low"], frame[f"{name}_change_high"] = change
+            frame[f"{name}_change"], frame[f"{name}_change_low"], frame[f"{name}_change_high"] = (
+                change
+            )
         return frame
 
     def plot(self, measure: str = "accuracy") -> Figure:
@@ -168,4 +180,6 @@ class _Marker:
 
     def mark(self, logits: ReadLogits) -> Float[Tensor, "2 batch"]:
         correct = (logits.argmax(dim=-1) == self.targets).all(dim=1).float()
-        return torch.stack([correct, (logit_difference(logits) * self.signed_shares).sum(dim=1).float()])
+        return torch.stack(
+            [correct, (logit_difference(logits) * self.signed_shares).sum(dim=1).float()]
+        )

@@ -10,6 +10,10 @@ from sudoku_interp.interp.patching import patch_twins, twin_difference
 from sudoku_interp.interp.sites import Site, Sweep
 from sudoku_interp.interp.twins import Twins
 from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.tasks.formats import Layout
+
+#: Twins within distribution, or several sets of them to average.
+Reference = Twins | list[Twins] | None
 
 
 def naked_twins(model: HookedSudokuTransformer, twins: Twins) -> Twins:
@@ -21,16 +25,17 @@ def naked_twins(model: HookedSudokuTransformer, twins: Twins) -> Twins:
 
 
 def twin_gap(
-    model: HookedSudokuTransformer, twins: Twins, reference: Twins | None = None
+    model: HookedSudokuTransformer, twins: Twins, reference: Reference = None
 ) -> Float[np.ndarray, "n"]:
     """The twin difference within distribution, minus that of `twins`.
 
     By default the reference is the same twins, rotated to each of the model's trained digits.
     """
     digits = condition_of(model).split.trained.digits
-    sides = [twins.with_digit(digit) for digit in digits] if reference is None else [reference]
-    if len(sides[0]) != len(twins):
-        raise InputError(f"the reference has {len(sides[0])} twins, and needs {len(twins)}.")
+    sides = [reference] if isinstance(reference, Twins) else reference
+    sides = sides or [twins.with_digit(digit) for digit in digits]
+    if any(len(side) != len(twins) for side in sides):
+        raise InputError(f"a reference needs as many twins as it is compared with, {len(twins)}.")
     within = np.mean([twin_difference(model, side) for side in sides], axis=0)
     return within - twin_difference(model, twins)
 
@@ -40,7 +45,7 @@ def patch_naked_into_hidden(
     twins: Twins,
     sites: Site | Sweep | None = None,
     *,
-    reference: Twins | None = None,
+    reference: Reference = None,
 ) -> PatchResult:
     """Patch a Naked Single on the same grid, digit and cell into each Hidden Single, and back.
 
@@ -66,8 +71,8 @@ def patch_layouts(
     """
     condition = condition_of(model)
     own, own_name = naked_twins(model, twins), condition.naked_layout
-    other_name = "padded" if own_name == "unpadded" else "unpadded"
-    other = twins.as_naked_singles(other_name, condition.naked_lines)  # type: ignore[arg-type]
+    other_name: Layout = "padded" if own_name == "unpadded" else "unpadded"
+    other = twins.as_naked_singles(other_name, condition.naked_lines)
     forward = patch_twins(model, own, other, sites, direction=f"{own_name} into {other_name}")
     return forward.joined(
         patch_twins(model, other, own, sites, direction=f"{other_name} into {own_name}")

@@ -20,6 +20,10 @@ from sudoku_interp.tasks.generate import Seed, choose, every_hidden_single, hidd
 from sudoku_interp.tasks.splits import Scope
 
 
+class NoTwinsError(InputError):
+    """The given grids cannot supply what a probe needs."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Twins:
     """At `line`, `blocked` has one blocker and answers no; `free` holds another digit there and yes.
@@ -49,7 +53,9 @@ class Twins:
 
     def with_digit(self, digit: int) -> Twins:
         """The rotation of each pair whose candidate is `digit`."""
-        return replace(self, blocked=self.blocked.with_digit(digit), free=self.free.with_digit(digit))
+        return replace(
+            self, blocked=self.blocked.with_digit(digit), free=self.free.with_digit(digit)
+        )
 
     def as_naked_singles(self, layout: Layout = "unpadded", lines: int = N_LINES) -> Twins:
         """Naked Singles on the same grids, digits and cells. With fewer lines, the queried cell stays."""
@@ -57,7 +63,8 @@ class Twins:
         first = np.maximum(self.line - lines, 0)
         cells = np.take_along_axis(self.blocked.cells, first[:, None] + np.arange(lines), axis=1)
         blocked, free = (
-            replace(side, cells=cells).as_naked_singles(layout) for side in (self.blocked, self.free)
+            replace(side, cells=cells).as_naked_singles(layout)
+            for side in (self.blocked, self.free)
         )
         return Twins(blocked, free, self.line - first, self.dropped)
 
@@ -83,7 +90,7 @@ def make_twins(
         base = base[(scope or Scope()).contains(base)]
         twins = _spread(_alter(base, line, rng), rng)
         if not len(twins):
-            raise InputError("these grids hold no line whose empty cell has exactly one blocker.")
+            raise NoTwinsError("these grids hold no line whose empty cell has exactly one blocker.")
         return twins[:n]
     size = 16 * n + 64
     while True:

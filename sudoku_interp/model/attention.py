@@ -52,7 +52,9 @@ class Attention(nn.Module):
             out = flat.unflatten(-1, b.shape)
         return getattr(self, f"hook_{part}")(out)
 
-    def forward(self, q: Heads, k: Heads, v: Heads, bias: Bias | None, fused: bool = False) -> Stream:
+    def forward(
+        self, q: Heads, k: Heads, v: Heads, bias: Bias | None, fused: bool = False
+    ) -> Stream:
         """`fused` skips the score, pattern and result hooks, for speed."""
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         dropout = self.cfg.dropout if self.training else 0.0

@@ -87,7 +87,9 @@ class PostNormCache(SudokuCache):
     ) -> Any:
         end, pos = self._end(layer, mlp_input), _as_slice(pos_slice)
         parts = self._embeddings(pos) if incl_embeds else []
-        parts += [self._output(n, pos) for n in range(end) if mode in ("all", ("attn", "mlp")[n % 2])]
+        parts += [
+            self._output(n, pos) for n in range(end) if mode in ("all", ("attn", "mlp")[n % 2])
+        ]
         stack, labels = self._carry(parts, end, pos)
         if mode == "all" and end:
             stack, labels = torch.cat([stack, self._shifts(end, pos)]), [*labels, "norm_bias"]
@@ -161,7 +163,9 @@ class PostNormCache(SudokuCache):
         return 2 * layer + mlp_input
 
     def _embeddings(self, pos: Slice) -> list[Written]:
-        return [(pos.apply(self[f"hook_{n}"], dim=-2)[None], [n], 0) for n in ("embed", "pos_embed")]
+        return [
+            (pos.apply(self[f"hook_{n}"], dim=-2)[None], [n], 0) for n in ("embed", "pos_embed")
+        ]
 
     def _output(self, norm: int, pos: Slice) -> Written:
         name = ("attn_out", "mlp_out")[norm % 2]
@@ -187,7 +191,11 @@ class PostNormCache(SudokuCache):
         return (x - x.mean(dim=-1, keepdim=True)) / scale * weight
 
     def _stream(self, end: int, pos: Slice) -> Tensor:
-        key = (("resid_mid", "resid_post")[(end - 1) % 2], (end - 1) // 2) if end else ("resid_pre", 0)
+        key = (
+            (("resid_mid", "resid_post")[(end - 1) % 2], (end - 1) // 2)
+            if end
+            else ("resid_pre", 0)
+        )
         return pos.apply(self[key], dim=-2)
 
     def _carry(self, parts: list[Written], end: int, pos: Slice) -> tuple[Stack, list[str]]:
@@ -205,7 +213,9 @@ class PostNormCache(SudokuCache):
         for norm in range(end):
             block = self.model.blocks[norm // 2]
             if (attn, mlp)[norm % 2]:
-                total = total + (block.attn.b_O, block.mlp.b_out)[norm % 2].detach().to(total.device)
+                total = total + (block.attn.b_O, block.mlp.b_out)[norm % 2].detach().to(
+                    total.device
+                )
             shift = (block.ln1, block.ln2)[norm % 2].b.detach().to(total.device)
             total = self._through(total, norm, pos) + shift
         return total[None]

@@ -42,10 +42,14 @@ class SudokuConfig(TransformerLensConfig):
         for name in ("d_model", "n_heads", "d_mlp", "n_layers"):
             check_int(name, getattr(self, name), 1)
         if self.d_model % 2:
-            raise InputError(f"d_model must be even, half for rows and half for columns: {self.d_model}.")
+            raise InputError(
+                f"d_model must be even, half for rows and half for columns: {self.d_model}."
+            )
         if self.d_head == -1:
             if self.d_model % self.n_heads:
-                raise InputError(f"d_model {self.d_model} does not split into {self.n_heads} heads.")
+                raise InputError(
+                    f"d_model {self.d_model} does not split into {self.n_heads} heads."
+                )
             self.d_head = self.d_model // self.n_heads
         check_int("d_head", self.d_head, 1)
         check_int("srl_labels", self.srl_labels, MAX_TEXT)

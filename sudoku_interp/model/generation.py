@@ -46,7 +46,9 @@ def _complete(model: Network, problems: Problems, ids: PositionIds) -> Int[Tenso
         if prefix is None:
             logits = model(torch.cat([grid, text[:, :position]], dim=1), ids[:, :position])
         else:
-            logits, prefix = prefix.extend(text[:, seen:position], ids[:, :position], slice(-1, None))
+            logits, prefix = prefix.extend(
+                text[:, seen:position], ids[:, :position], slice(-1, None)
+            )
         text[:, position] = logits[:, -1, FIRST_WORD:].argmax(dim=-1) + FIRST_WORD
         ended, seen = ended | (text[:, position] == EOS), position
         if position == len(form) - 1 and ended.all():

@@ -65,7 +65,9 @@ class HookedSudokuTransformer(Network):
                 model = cls(SudokuConfig(**checkpoint.config, device="cpu"))
             model.load_state_dict({k: torch.tensor(w) for k, w in checkpoint.weights.items()})
         except (TypeError, RuntimeError, InputError) as error:
-            raise InputError(f"{path} is damaged: its config and weights do not fit. {error}") from None
+            raise InputError(
+                f"{path} is damaged: its config and weights do not fit. {error}"
+            ) from None
         model.provenance = checkpoint.provenance
         if fold_ln:
             model._fold_norms()
@@ -120,13 +122,17 @@ class HookedSudokuTransformer(Network):
             texts = generate(self, Problems.of([singles[i] for i in indices]))
             for index, text in zip(indices, texts, strict=True):
                 replies[index] = Reply.from_ids(singles[index], text)
-        return replies[0] if isinstance(problems, Problem) else [replies[i] for i in sorted(replies)]
+        return (
+            replies[0] if isinstance(problems, Problem) else [replies[i] for i in sorted(replies)]
+        )
 
     def run_with_cache(  # type: ignore[override]
         self, tokens: Tokens, *, remove_batch_dim: bool = False, **options: Any
     ) -> tuple[Logits, SudokuCache]:
         """As in TransformerLens, but cached values are copies, and a filter must match a hook."""
-        logits, values = super().run_with_cache(tokens, remove_batch_dim=remove_batch_dim, **options)
+        logits, values = super().run_with_cache(
+            tokens, remove_batch_dim=remove_batch_dim, **options
+        )
         kind = PostNormCache if self.cfg.norm == "post" else SudokuCache
         return logits, kind(values, self, has_batch_dim=not remove_batch_dim)
 

@@ -34,7 +34,9 @@ class Sinusoidal(Positions):
     def embed(self, ids: Int[Tensor, "#batch text"]) -> Float[Tensor, "#batch text d_model"]:
         exponents = torch.arange(0, self.cfg.d_model, 2, device=ids.device) / self.cfg.d_model
         angles = ids[..., None] / 10_000**exponents
-        return rearrange([angles.sin(), angles.cos()], "wave batch pos freq -> batch pos (freq wave)")
+        return rearrange(
+            [angles.sin(), angles.cos()], "wave batch pos freq -> batch pos (freq wave)"
+        )
 
 
 class SortedRandomLabels(Sinusoidal):

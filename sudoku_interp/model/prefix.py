@@ -25,7 +25,9 @@ class Prefix:
     @classmethod
     def of_grid(cls, model: Network, grid: Int[Tensor, "batch 36"]) -> "Prefix":
         if model.is_hooked():
-            raise InputError("a shared-grid run cannot honour hooks; call the model itself instead.")
+            raise InputError(
+                "a shared-grid run cannot honour hooks; call the model itself instead."
+            )
         resid, keys, values = model.embed_grid(grid), [], []
         for layer, block in model.each_block():
             # Nothing reads the cells after the last layer, so it needs no queries there.

@@ -28,6 +28,8 @@ Scores = dict[str, dict[str, float]]
 Marks = tuple[Bool[np.ndarray, "n"], Bool[np.ndarray, "n"]]
 
 WITHIN, HELD_OUT = "within", "held_out"
+#: A grid holds about 200 questions, so a long file is sampled before they are listed.
+_MOST_GRIDS = 2000
 
 
 def mark_model(model: Network, problems: Problems) -> Marks:
@@ -40,7 +42,11 @@ def mark_model(model: Network, problems: Problems) -> Marks:
 
 
 def summarise(final: Bool[np.ndarray, "n"], whole: Bool[np.ndarray, "n"]) -> dict[str, float]:
-    return {"n": len(final), "final_answer": float(final.mean()), "whole_sequence": float(whole.mean())}
+    return {
+        "n": len(final),
+        "final_answer": float(final.mean()),
+        "whole_sequence": float(whole.mean()),
+    }
 
 
 def generated_sets(
@@ -69,19 +75,30 @@ def puzzle_sets(
 ) -> dict[str, Problems]:
     """The Hidden Singles that these grids hold: up to `n` a group, at most half of them each answer."""
     n, rng = check_int("the number of problems", n, 1), make_rng(seed)
-    every = every_hidden_single(stack_grids(puzzles), steps=condition.stepwise)
+    grids = stack_grids(puzzles)
+    if len(grids) > max(n, _MOST_GRIDS):
+        grids = grids[rng.permutation(len(grids))[: max(n, _MOST_GRIDS)]]
+    every = every_hidden_single(grids, steps=condition.stepwise)
     if not len(every):
         raise InputError("these grids have no empty cell that can take a digit, so nothing to ask.")
     sets = {}
-    for name, scope in {WITHIN: condition.split.trained, HELD_OUT: condition.split.held_out}.items():
+    for name, scope in {
+        WITHIN: condition.split.trained,
+        HELD_OUT: condition.split.held_out,
+    }.items():
         if scope and (inside := scope.contains(every)).any():
-            sides = [np.flatnonzero(inside & (every.answers == answer)) for answer in (True, False)]
-            sets[name] = every[np.concatenate([rng.permutation(s)[: -(-n // 2)] for s in sides])]
+            sets[name] = balanced(every[inside], n, rng)
     if condition.has_subtasks:
         asked = every[rng.permutation(len(every))[:n]]
         lines = replace(asked, cells=asked.cells[:, : condition.naked_lines])
         sets["naked_single"] = lines.as_naked_singles(condition.naked_layout)
     return sets
+
+
+def balanced(problems: Problems, n: int, rng: np.random.Generator) -> Problems:
+    """A sample with up to half of `n` of each answer."""
+    sides = [np.flatnonzero(problems.answers == answer) for answer in (True, False)]
+    return problems[np.concatenate([rng.permutation(side)[: -(-n // 2)] for side in sides])]
 
 
 def stack_grids(puzzles: Sequence[Grid]) -> np.ndarray:

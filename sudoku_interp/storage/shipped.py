@@ -29,7 +29,9 @@ def shipped_models() -> tuple[Shipped, ...]:
         for path in FOLDER.glob("*/*.safetensors")
         if (provenance := read_checkpoint(path, header_only=True).provenance)
     ]
-    return tuple(sorted(found, key=lambda m: (m.recipe, m.provenance.condition.name, m.provenance.seed)))
+    return tuple(
+        sorted(found, key=lambda m: (m.recipe, m.provenance.condition.name, m.provenance.seed))
+    )
 
 
 def find_shipped(name: str, recipe: str | None = None) -> list[Shipped]:
@@ -70,3 +72,10 @@ def locate(model: PathLike, seed: int | None = None, recipe: str | None = None) 
     if path.is_dir() and not (path / MODEL_FILE).exists():
         raise InputError(f"{path} holds no {MODEL_FILE}: it is not a run that has saved a model.")
     return path / MODEL_FILE if path.is_dir() else path
+
+
+def most_failing(name: str, recipe: str | None = None) -> Shipped:
+    """The seed with the lowest whole-sequence accuracy on what its condition holds out."""
+    return min(
+        find_shipped(name, recipe), key=lambda m: m.provenance.scores["held_out"]["whole_sequence"]
+    )

@@ -30,7 +30,9 @@ def audit_shortcuts(problems: Problems) -> dict[str, float]:
         (problems.grids == problems.digits[:, None]).sum(axis=1),
         problems.empty.sum(axis=1),
     ]
-    features = np.column_stack([count[:, None] == np.unique(count) for count in counts]).astype(float)
+    features = np.column_stack([count[:, None] == np.unique(count) for count in counts]).astype(
+        float
+    )
     half = len(problems) // 2
     guesses = features[half:] @ _fit_logistic(features[:half], answers[:half].astype(float)) > 0
     return {

@@ -59,7 +59,9 @@ def hidden_singles(
         for house in scope.houses
     ]
     order = rng.permutation(per_house * len(found))[:n_pairs]
-    grids, goals, houses, digits = (np.concatenate(part)[order] for part in zip(*found, strict=True))
+    grids, goals, houses, digits = (
+        np.concatenate(part)[order] for part in zip(*found, strict=True)
+    )
 
     if len(scope.digits) > 1:
         wanted = rng.permuted(np.tile(scope.digits, (n_pairs, 1)), axis=1)[:, :2]
@@ -88,7 +90,9 @@ def _find_pairs(
         rounds.append((grids[kept], goals, np.full(len(kept), house), digits))
         total += len(kept)
         if len(rounds) > 200 and total < len(rounds):
-            raise InputError(f"grids of {clues[0]} to {clues[1]} clues hold too few Hidden Singles.")
+            raise InputError(
+                f"grids of {clues[0]} to {clues[1]} clues hold too few Hidden Singles."
+            )
     return [np.concatenate(part)[:n] for part in zip(*rounds, strict=True)]
 
 
@@ -111,7 +115,9 @@ def _full_house_slots(grids: Grids) -> tuple[Bool[np.ndarray, "n 108"], Bool[np.
     return (askable & full).reshape(len(grids), -1), (askable & ~full).reshape(len(grids), -1)
 
 
-def full_houses_on(grids: Grids, rng: np.random.Generator, wrong_digit_share: float = 0) -> Problems:
+def full_houses_on(
+    grids: Grids, rng: np.random.Generator, wrong_digit_share: float = 0
+) -> Problems:
     """One Full House a grid. Half are "yes", or as many as the grids allow."""
     check_float("wrong_digit_share", wrong_digit_share, 0, 1)
     n = len(grids)
@@ -145,7 +151,9 @@ def full_houses(
     return full_houses_on(np.concatenate(rounds)[:n], rng, wrong_digit_share)
 
 
-def naked_singles_on(grids: Grids, rng: np.random.Generator, lines: int, layout: Layout) -> Problems:
+def naked_singles_on(
+    grids: Grids, rng: np.random.Generator, lines: int, layout: Layout
+) -> Problems:
     """One Naked Single a grid, about any digit and distinct cells, most of them empty."""
     form = formats.naked_single_format(lines, layout)
     waits = rng.exponential(size=grids.shape) / np.where(grids == 0, EMPTY_CELL_ODDS, 1)

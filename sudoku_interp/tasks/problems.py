@@ -121,7 +121,9 @@ class HiddenSingle(_GoalProblem):
             )
 
     def _as_batch(self) -> Problems:
-        return self._in_format(formats.HIDDEN_SINGLE if self.steps else formats.DIRECT_HIDDEN_SINGLE)
+        return self._in_format(
+            formats.HIDDEN_SINGLE if self.steps else formats.DIRECT_HIDDEN_SINGLE
+        )
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,9 @@ class NakedSingle(Problem):
 
     def _as_batch(self) -> Problems:
         cells = np.array([[cell_index(cell) for cell in self.cells]])
-        return Problems.about_cells(self.layout, self.grid.array[None], np.array([self.digit]), cells)
+        return Problems.about_cells(
+            self.layout, self.grid.array[None], np.array([self.digit]), cells
+        )
 
 
 def problem_at(problems: Problems, index: int) -> Problem:

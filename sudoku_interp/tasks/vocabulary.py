@@ -34,6 +34,20 @@ def token_labels(ids: Sequence[int]) -> list[str]:
     return cells + to_words(ids[N_CELLS:])
 
 
+def text_lines(text: str) -> list[str]:
+    """Break a text into lines as the paper's tables do."""
+    openers = ("goal_cell", "house_type", "digit", "can_contain", "is_filled", "solution", "row")
+    lines: list[str] = []
+    for word in text.split():
+        continues_prompt = word == "row" and lines[-1:] in (["goal_cell"], ["house_type"])
+        ends_list = word == "<EOS>" and bool(lines) and not lines[-1].startswith("solution")
+        if not lines or ends_list or (word in openers and not continues_prompt):
+            lines.append(word)
+        else:
+            lines[-1] += f" {word}"
+    return lines
+
+
 PAD, EOS, YES, NO = map(word_id, ("<PAD>", "<EOS>", "yes", "no"))
 #: Add a number from 1 to 6 to get its id, whether it is a row, a column or a digit.
 NUMERAL = word_id("1") - 1

@@ -24,7 +24,11 @@ def training_sets(condition: Condition, recipe: Recipe, seed: int) -> dict[str, 
     )
     if not condition.has_subtasks:
         return {"hidden_single": hidden}
-    lines, layout, wrong = condition.naked_lines, condition.naked_layout, condition.wrong_digit_share
+    lines, layout, wrong = (
+        condition.naked_lines,
+        condition.naked_layout,
+        condition.wrong_digit_share,
+    )
     if recipe.shared_grids:
         full = generate.full_houses_on(hidden.grids, rng, wrong)
         naked = generate.naked_singles_on(hidden.grids, rng, lines, layout)

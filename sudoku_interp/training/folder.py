@@ -71,7 +71,9 @@ class RunFolder:
             except (KeyError, ValueError, RuntimeError) as error:
                 raise InputError(f"{self.state_file} does not fit this run ({error}).") from None
         elif self.model_file.exists():
-            raise InputError(f"{self.path} has a model but no {self.state_file.name} to resume from.")
+            raise InputError(
+                f"{self.path} has a model but no {self.state_file.name} to resume from."
+            )
 
     def save(self, trainer: Trainer, scores: Scores | None = None) -> None:
         """The state goes first: the other files are copies of parts of it."""

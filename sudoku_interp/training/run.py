@@ -54,7 +54,11 @@ def train(
 
 
 def _resumed(
-    stored: Settings, wanted: Settings, folder: RunFolder, recipe: str | Recipe, keep_precision: bool
+    stored: Settings,
+    wanted: Settings,
+    folder: RunFolder,
+    recipe: str | Recipe,
+    keep_precision: bool,
 ) -> Settings:
     """The stored settings win wherever the call left a choice open."""
     if keep_precision:
@@ -97,7 +101,10 @@ def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progre
     if trainer.done:
         console.print(f"Resuming {name} from update {trainer.done}.", highlight=False)
     with Progress(*columns, console=console, disable=not progress) as bar:
-        task, saved = bar.add_task(name, total=trainer.total, completed=trainer.done), time.monotonic()
+        task, saved = (
+            bar.add_task(name, total=trainer.total, completed=trainer.done),
+            time.monotonic(),
+        )
         while trainer.done < trainer.total:
             trainer.update()
             if snapshot_every and trainer.done % snapshot_every == 0:

@@ -27,7 +27,9 @@ class Trainer:
         self.model = HookedSudokuTransformer(settings.config()).to(device)
         sets = training_sets(settings.condition, recipe, seed)
         self.data = {task: TaskData(p, recipe, seed, device) for task, p in sets.items()}
-        self.validation = generated_sets(settings.condition, recipe.validation_size, pool="validation")
+        self.validation = generated_sets(
+            settings.condition, recipe.validation_size, pool="validation"
+        )
 
         named = dict(self.model.named_parameters())
         matrices = [n for n in named if recipe.muon_lr and n.startswith("blocks") and ".W_" in n]
@@ -36,7 +38,9 @@ class Trainer:
             torch.optim.Adam(rest, recipe.adam_lr, recipe.adam_betas, fused=True)
         ]
         if matrices:
-            muon = Muon([(name, named[name]) for name in matrices], recipe.muon_lr, recipe.muon_momentum)
+            muon = Muon(
+                [(name, named[name]) for name in matrices], recipe.muon_lr, recipe.muon_momentum
+            )
             self.optimisers.append(muon)
 
         self.done = 0
@@ -102,7 +106,9 @@ class Trainer:
     def validate(self) -> dict[str, Any]:
         """Log the mean losses and greedy accuracies, and put off the decay if it is too early."""
         self.model.eval()
-        scores = {name: summarise(*mark_model(self.model, p)) for name, p in self.validation.items()}
+        scores = {
+            name: summarise(*mark_model(self.model, p)) for name, p in self.validation.items()
+        }
         self.model.train()
         losses = {task: torch.stack(values).mean().item() for task, values in self._losses.items()}
         if not np.isfinite(list(losses.values())).all():

@@ -45,7 +45,9 @@ def cells_of_word(word: str) -> list[Value]:
     if sized := _SIZE_PREFIX.fullmatch(word):
         word = sized[3]
     if re.fullmatch(r"[0-9][.,][0-9]+[eE]\+?[0-9]+", word):
-        raise InputError(f"a spreadsheet has rounded this grid to {word}; store the column as text.")
+        raise InputError(
+            f"a spreadsheet has rounded this grid to {word}; store the column as text."
+        )
     if word.isdigit() and word[0] != "0" and 20 <= len(word) < N_CELLS:
         raise InputError(
             f"found {len(word)} cells, but a grid needs {N_CELLS}. "

@@ -39,8 +39,12 @@ def grids_in_lines(text: str) -> Iterator[tuple[str, list[Value]]]:
     column = None
     for number, whole_line in enumerate(lines, start=1):
         header = _header(whole_line)
-        line = whole_line if column and whole_line.strip()[:1] != "#" else _COMMENT.sub("", whole_line)
-        if not header and (_is_rule(line, dash_is_blank) or (line != whole_line and not line.strip())):
+        line = (
+            whole_line if column and whole_line.strip()[:1] != "#" else _COMMENT.sub("", whole_line)
+        )
+        if not header and (
+            _is_rule(line, dash_is_blank) or (line != whole_line and not line.strip())
+        ):
             continue
         try:
             cells = None if header else _grid_in(line, column)
@@ -139,7 +143,9 @@ def _cells_in(line: str) -> list[Value]:
         written = [field for field in fields if field]
         if len(fields) == SIZE + 1 and not fields[-1] and len(written) == SIZE:
             fields = written
-        is_packed = any(len(field) >= SIZE for field in written) and all(map(is_cell, "".join(written).replace(" ", "")))
+        is_packed = any(len(field) >= SIZE for field in written) and all(
+            map(is_cell, "".join(written).replace(" ", ""))
+        )
         if not is_packed:
             return [value_of(field) for field in fields]
     marks = re.sub(r"[\s,;|/\[\]\"]", "", line)

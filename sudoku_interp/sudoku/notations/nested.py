@@ -47,7 +47,9 @@ def _load(text: str) -> Any:
 
 
 def _is_flat(item: Any) -> bool:
-    scalars = isinstance(item, list | tuple) and not any(isinstance(x, list | tuple | dict) for x in item)
+    scalars = isinstance(item, list | tuple) and not any(
+        isinstance(x, list | tuple | dict) for x in item
+    )
     return scalars and not any(isinstance(x, str) and len(x) >= SIZE - 1 for x in item)
 
 
@@ -67,7 +69,9 @@ def _walk(item: Any, depth: int) -> Iterator[Any]:
         keys = [key for key in keys if not isinstance(item[key], int | float)]
         keys = keys or [key for key in item if isinstance(item[key], list | dict)]
         if len(keys) != 1:
-            raise InputError(f"cannot tell which of {list(item)[:8]} holds the grid; name it 'grid'.")
+            raise InputError(
+                f"cannot tell which of {list(item)[:8]} holds the grid; name it 'grid'."
+            )
         yield from _walk(item[keys[0]], depth + 1)
     elif isinstance(item, str) and looks_like_grid(item.strip()):
         yield cells_of_word(item.strip())

@@ -30,8 +30,14 @@ def boxed_cells(line: str) -> str | None:
             picked = segment.strip() or " "
         else:
             spacing = {per_segment: segment, 2 * per_segment + 1: segment[1::2]}
-            picked = spacing.get(len(segment), segment[1::3] if len(segment) == 3 * per_segment else "")
-        if uneven or len(picked) != per_segment or picked.replace(" ", "") != segment.replace(" ", ""):
+            picked = spacing.get(
+                len(segment), segment[1::3] if len(segment) == 3 * per_segment else ""
+            )
+        if (
+            uneven
+            or len(picked) != per_segment
+            or picked.replace(" ", "") != segment.replace(" ", "")
+        ):
             return None
         cells += picked
     return cells if all(c == " " or is_cell(c) for c in cells) else None
@@ -60,7 +66,9 @@ def _cut(rows: list[Row]) -> Iterator[tuple[str, list[Value]]]:
     readings, taken = [0] * len(rows) + [1], [False] * len(rows)
     for i in reversed(range(len(rows))):
         block = rows[i : i + SIZE]
-        is_grid = len(block) == SIZE and (len(rows) == SIZE or not all(r.may_be_spacer for r in block))
+        is_grid = len(block) == SIZE and (
+            len(rows) == SIZE or not all(r.may_be_spacer for r in block)
+        )
         as_grid = readings[i + SIZE] if is_grid else 0
         as_spacer = readings[i + 1] if rows[i].may_be_spacer and len(rows) != SIZE else 0
         readings[i], taken[i] = min(2, as_grid + as_spacer), as_grid > 0

@@ -1,0 +1,3 @@
+from sudoku_interp.cli.app import main
+
+main()

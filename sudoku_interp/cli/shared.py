@@ -1,0 +1,91 @@
+"""The options and output that commands have in common."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from sudoku_interp.model.hooked import HookedSudokuTransformer
+    from sudoku_interp.sudoku.grid import Grid
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A shipped name, a run folder or a checkpoint.")
+]
+Seed = Annotated[int | None, typer.Option(help="Which shipped seed to load; 0 unless given.")]
+Recipe = Annotated[
+    str | None, typer.Option(help="Which recipe's shipped model; fast unless given.")
+]
+SampleSeed = Annotated[int, typer.Option(min=0, help="Picks the puzzles.")]
+Puzzles = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Your own grids, in any notation; - is standard input."),
+]
+Transpose = Annotated[
+    bool,
+    typer.Option(
+        "--transpose", help="Swap rows and columns, for grids whose boxes are 3 rows by 2 columns."
+    ),
+]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N; CUDA where there is one.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def load_model(
+    model: str, seed: int | None, recipe: str | None, device: str | None
+) -> HookedSudokuTransformer:
+    from sudoku_interp.storage.shipped import locate
+
+    # A wrong name should be refused before torch is imported.
+    path = locate(model, seed, recipe)
+    from sudoku_interp.model.hooked import HookedSudokuTransformer
+
+    return HookedSudokuTransformer.from_pretrained(path, device=device)
+
+
+def load_puzzles(path: str | None, transpose: bool) -> list[Grid] | None:
+    from sudoku_interp.sudoku.notations import read_grids
+
+    return None if path is None else read_grids(path, transpose=transpose)
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, indent=1))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first column goes to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *rest in rows:
+        cells = [cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)]
+        print("  ".join([first.ljust(widths[0]), *cells]).rstrip())
+
+
+def print_scores(scores: dict[str, dict[str, float]]) -> None:
+    names = {
+        "within": "Hidden Singles, within distribution",
+        "held_out": "Hidden Singles, held out",
+        "full_house": "Full Houses",
+        "naked_single": "Naked Singles",
+    }
+    rows = [["", "problems", "final answer", "whole sequence"]]
+    for key, score in scores.items():
+        name, _, part = key.partition("/")
+        label = f"  {part}" if part else names.get(name, name)
+        rows.append(
+            [
+                label,
+                str(score["n"]),
+                f"{score['final_answer']:.2%}",
+                f"{score['whole_sequence']:.2%}",
+            ]
+        )
+    print_table(rows)

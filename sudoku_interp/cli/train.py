@@ -1,0 +1,73 @@
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sudoku_interp.cli import shared
+from sudoku_interp.errors import InputError
+
+
+def train(
+    condition: Annotated[
+        str, typer.Argument(metavar="CONDITION", help="Such as digits-unpadded or rows-curriculum.")
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="The run's folder, which then loads as a model.")
+    ],
+    recipe: Annotated[
+        str, typer.Option(help="fast (minutes on one core) or paper (for a GPU).")
+    ] = "fast",
+    seed: Annotated[int, typer.Option(min=0, help="Sets the first weights and the data.")] = 0,
+    steps: Annotated[int | None, typer.Option(min=1, help="Exactly this many updates.")] = None,
+    snapshot_every: Annotated[
+        int | None, typer.Option(min=1, help="Keep a model every so many updates.")
+    ] = None,
+    held_out: Annotated[
+        str | None,
+        typer.Option(metavar="A,B", help="Hold out these digits or rows instead of the usual."),
+    ] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="float32 or bfloat16; what suits the hardware.")
+    ] = None,
+    device: shared.Device = None,
+    json: shared.Json = False,
+) -> None:
+    """Train a model. The same command again resumes."""
+    from sudoku_interp.tasks.conditions import get_condition
+
+    chosen = get_condition(condition)
+    if held_out is not None:
+        if not re.fullmatch(r"\s*[0-9]+([\s,]+[0-9]+)*\s*", held_out):
+            raise InputError(f"--held-out takes numbers such as 4,5; got {held_out!r}.")
+        values = tuple(map(int, re.findall(r"[0-9]+", held_out)))
+        chosen = replace(chosen, split=replace(chosen.split, values=values))
+    from sudoku_interp.training import run
+
+    options: dict[str, Any] = {
+        "recipe": recipe,
+        "seed": seed,
+        "steps": steps,
+        "precision": precision,
+    }
+    try:
+        record = run.train(
+            chosen, out, snapshot_every=snapshot_every, device=device, **options
+        ).provenance
+    except KeyboardInterrupt:
+        shared.note("Stopped. The same command resumes from the last save.")
+        raise typer.Exit(130) from None
+    assert record is not None
+    if json:
+        shared.print_json(
+            {
+                "model": str(record),
+                "out": str(out),
+                "updates": record.updates,
+                "scores": record.scores,
+            }
+        )
+    else:
+        print(f"{record} is trained, after {record.updates} updates in {record.precision}: {out}")
+        shared.print_scores(record.scores)

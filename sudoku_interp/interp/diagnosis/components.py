@@ -1,0 +1,169 @@
+"""Choosing the few components that repair a Hidden Single, and testing them on fresh puzzles."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from sudoku_interp.interp.diagnosis.shift import Sides
+from sudoku_interp.interp.engine import chunks
+from sudoku_interp.interp.evaluation import condition_of
+from sudoku_interp.interp.pairs import Pairs
+from sudoku_interp.interp.patch_result import PatchResult
+from sudoku_interp.interp.patching import Patcher, patch_twins, twin_difference
+from sudoku_interp.interp.sites import Site
+from sudoku_interp.interp.statistics import (
+    Estimate,
+    as_estimate,
+    is_clear,
+    mean_interval,
+    proportion_interval,
+    share_interval,
+)
+from sudoku_interp.interp.transfer import naked_twins, twin_gap
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.formats import LINE_ROLES, N_LINES
+from sudoku_interp.tasks.generate import hidden_singles
+
+#: The failure is localised when this many components recover this share of the gap, leakage aside,
+MOST_COMPONENTS, LOCALISED = 3, 0.7
+#: and beat this share of random sets.
+BEATS_RANDOM = 0.95
+RANDOM_SETS = 100
+#: The search stops at this recovery, or when one more component adds less than the gain.
+_ENOUGH, _LEAST_GAIN = 0.9, 0.05
+#: How many of the best single components are tried as additions.
+_SHORTLIST = 40
+
+Group = tuple[Site, ...]
+
+
+def _repair(result: PatchResult) -> Float[np.ndarray, "patch n"]:
+    assert result.leakage is not None
+    return result.effect[0] - result.leakage[0]
+
+
+def _components(sweep: PatchResult) -> list[Site]:
+    return [group[0] for group in sweep.groups if not group[0].kind.startswith("resid")]
+
+
+def choose_components(model: HookedSudokuTransformer, sweep: PatchResult, sides: Sides) -> Group:
+    """Start from the sweep's best component, and add whichever helps most."""
+    twins, gap = sides[0], sweep.gap[0].mean()
+    alone = dict(zip((g[0] for g in sweep.groups), _repair(sweep).mean(axis=1) / gap, strict=True))
+    ranked = sorted(_components(sweep), key=lambda site: -alone[site])[:_SHORTLIST]
+    chosen: Group = (ranked[0],)
+    best = alone[ranked[0]]
+    while len(chosen) < MOST_COMPONENTS and best < _ENOUGH:
+        trials = [(*chosen, site) for site in ranked if site not in chosen]
+        shares = (
+            _repair(patch_twins(model, naked_twins(model, twins), twins, trials)).mean(axis=1) / gap
+        )
+        if shares.max() < best + _LEAST_GAIN:
+            break
+        chosen, best = trials[shares.argmax()], shares.max()
+    return chosen
+
+
+def random_sets(chosen: Group, pool: list[Site], rng: np.random.Generator) -> list[Group]:
+    """Other sets of as many components, drawn from the same layers."""
+    options = [[site for site in pool if site.layer == like.layer] for like in chosen]
+    sets: list[Group] = []
+    while len(sets) < RANDOM_SETS:
+        group = tuple(sites[rng.integers(len(sites))] for sites in options)
+        if len(set(group)) == len(chosen) and set(group) != set(chosen):
+            sets.append(group)
+    return sets
+
+
+def _share(values: np.ndarray, gap: np.ndarray, puzzles: np.ndarray) -> Estimate | None:
+    return as_estimate(share_interval(values, gap, puzzles)) if is_clear(gap, puzzles) else None
+
+
+def confirm_components(
+    model: HookedSudokuTransformer,
+    chosen: Group,
+    sweep: PatchResult,
+    first_line: Sides,
+    every_line: Sides,
+    rng: np.random.Generator,
+) -> dict[str, Any]:
+    """Recovery on fresh twins: together, alone, in reverse, on all lines, and against random sets."""
+    twins, puzzles = first_line[0], first_line[0].puzzles
+    naked, gap = naked_twins(model, twins), twin_gap(model, *first_line)
+    controls = random_sets(chosen, _components(sweep), rng)
+    result = patch_twins(model, naked, twins, [chosen, *((site,) for site in chosen), *controls])
+    assert result.leakage is not None
+    repair, random = _repair(result), _repair(result)[-RANDOM_SETS:].mean(axis=1)
+    recovery = _share(repair[0], gap, puzzles) if gap.mean() > 0 else None
+    beaten = float((repair[0].mean() > random).mean())
+
+    spread = every_line[0]
+    on_all = _repair(patch_twins(model, naked_twins(model, spread), spread, [chosen]))[0]
+    reverse = patch_twins(model, twins, naked, [chosen]).effect[0, 0]
+    verdict = "inconclusive"
+    if recovery:
+        is_local = recovery["value"] >= LOCALISED and beaten >= BEATS_RANDOM
+        verdict = "localised" if is_local else "distributed"
+    return {
+        "verdict": verdict,
+        "n": len(twins),
+        "twin_difference": {
+            "held_out": float(result.recipient.mean()),
+            "within": float((result.recipient[0] + gap).mean()),
+            "naked_single": float(twin_difference(model, naked).mean()),
+        },
+        "gap": as_estimate(mean_interval(gap, puzzles)),
+        "components": [
+            {"name": str(site), **asdict(site), "alone": _share(repair[1 + index], gap, puzzles)}
+            for index, site in enumerate(chosen)
+        ],
+        "recovery": recovery,
+        "leakage": _share(result.leakage[0, 0], gap, puzzles),
+        "recovery_on_all_lines": _share(on_all, twin_gap(model, *every_line), spread.puzzles),
+        "loss_in_reverse": _share(-reverse, gap, puzzles),
+        "random_sets": {
+            "beaten": beaten,
+            "recoveries": (random / gap.mean()).tolist() if recovery else [],
+        },
+    }
+
+
+def accuracy_with_strangers(
+    model: HookedSudokuTransformer, chosen: Group, problems: Problems, rng: np.random.Generator
+) -> dict[str, Any] | None:
+    """How often every yes and no is right, with and without the patch at all five lines.
+
+    Each donor asks about the same digit and cells on an unrelated grid, so it cannot carry the
+    answer. None where a component lies in a line, and the model's Naked Singles have too few lines.
+    """
+    condition = condition_of(model)
+    in_lines = [site for site in chosen if site.role in LINE_ROLES]
+    if not len(problems) or (in_lines and condition.naked_lines < N_LINES):
+        return None
+    group = (
+        *(site for site in chosen if site not in in_lines),
+        *(replace(s, role=f"line{i + 1}.{s.role}") for s in in_lines for i in range(N_LINES)),
+    )
+    strangers = hidden_singles(2 * len(problems), seed=rng)[::2]
+    donors = Problems.about_cells(
+        condition.naked_layout,
+        strangers.grids,
+        problems.digits,
+        problems.cells[:, : condition.naked_lines],
+    )
+    verdicts = N_CELLS + np.flatnonzero(problems.format.verdicts)
+    marks = []
+    for at in chunks(len(problems)):
+        pairs = Pairs(donors[at], problems[at])
+        patcher = Patcher(model, pairs, set(group), np.tile(verdicts - 1, (len(pairs), 1)))
+        said = (
+            torch.stack([patcher.baseline.logits, patcher.run(group)]).argmax(dim=-1).cpu().numpy()
+        )
+        marks.append((said == pairs.recipient.tokens[:, verdicts]).all(axis=-1))
+    before, after = (proportion_interval(float(m.mean()), len(m)) for m in np.concatenate(marks, 1))
+    return {"n": len(problems), "before": before, "after": after}

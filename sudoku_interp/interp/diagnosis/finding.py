@@ -1,0 +1,140 @@
+"""A report's numbers as plain sentences."""
+
+from typing import Any
+
+from sudoku_interp.interp.diagnosis import cases, components
+from sudoku_interp.interp.statistics import Estimate, proportion_interval
+from sudoku_interp.model.scoring import WITHIN
+
+Entry = dict[str, Any]
+
+_TARGETS = {
+    "candidate": "the prompt's digit",
+    "other_copies": "other copies of the digit",
+    "other_peers": "the queried cell's other peers",
+    "other_cells": "unrelated cells",
+    "other_lines": "earlier lines",
+    "blocker": "the blocker",
+    "queried_cell": "the queried cell",
+    "goal_cell": "the goal cell",
+}
+
+
+def percent(estimate: Estimate, places: int = 0) -> str:
+    """Such as "83% (79 to 87)"."""
+    value, low, high = (
+        f"{round(100 * x, places) + 0:.{places}f}"
+        for x in (estimate["value"], estimate["low"], estimate["high"])
+    )
+    return f"{value}% ({low} to {high})"
+
+
+def listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def write_finding(report: Entry) -> list[str]:
+    """One paragraph on accuracy, then for each case that falls one on attention and one on repair."""
+    paragraphs = [_accuracy(report)]
+    for case in report["cases"] if report["verdict"] != "not learned" else []:
+        if case["falls"] and case.get("attention"):
+            paragraphs.append(f"Attention, {case['name']}: {_attention(case['attention'])}")
+        if case["falls"] and case.get("repair"):
+            paragraphs.append(f"Repair, {case['name']}: {_repair(case['repair'])}")
+    reasons: dict[str, list[str]] = {}
+    for entry in report["skipped"]:
+        reasons.setdefault(entry["reason"], []).append(entry["probe"])
+    return paragraphs + [
+        f"Skipped {listed(probes)}: {reason}." for reason, probes in reasons.items()
+    ]
+
+
+def _accuracy(report: Entry) -> str:
+    if WITHIN not in report["accuracy"]:
+        return "These grids hold no problem within the model's distribution, so nothing to compare."
+    within, verdict = report["accuracy"][WITHIN], report["verdict"]
+    inside = percent(proportion_interval(within["whole_sequence"], within["n"]), 1)
+    rates = listed([f"{percent(c['whole_sequence'], 1)} on {c['name']}" for c in report["cases"]])
+    text = f"The model gets {inside} of Hidden Singles wholly right within distribution"
+    text += f". Held out, it gets {rates}." if rates else "."
+    if verdict == "not learned":
+        return (
+            f"{text} It has not learned the task, so there is no failure to generalise to localise."
+        )
+    if verdict == "nothing held out":
+        return f"{text} Nothing was held out of its training, so no failure was found."
+    if verdict == "no failure":
+        return f"{text} No failure found: a failure is a fall of {cases.FAILING_DROP * 100:.0f} points or more."
+    falling = [case for case in report["cases"] if case["falls"]]
+    if not falling:
+        return f"{text} There are too few held-out problems here to say whether it fails."
+    text += f" Accuracy falls on {listed([case['name'] for case in falling])}"
+    naked = [
+        f"{case['naked_singles']:.1%}" for case in falling if case["naked_singles"] is not None
+    ]
+    if not naked:
+        return f"{text}."
+    if all(case["fails"] for case in falling):
+        return f"{text}, though Naked Singles there are at {listed(naked)}."
+    return (
+        f"{text}. Naked Singles there are at {listed(naked)}: where that is under "
+        f"{cases.SOUND_NAKED_SINGLES:.0%}, the fault is not in the transfer alone."
+    )
+
+
+def _target(role: str) -> str:
+    return _TARGETS.get(role, f"the {role} token")
+
+
+def _loss(entry: Entry) -> str:
+    change = entry["change"]
+    return (
+        f"L{entry['layer']}H{entry['head']} gives {_target(entry['to'])} {entry['held_out']:.0%} of its "
+        f"attention, against {entry['within']:.0%} within distribution "
+        f"(a loss of {-100 * change['high']:.0f} to {-100 * change['low']:.0f} points)"
+    )
+
+
+def _attention(shift: Entry) -> str:
+    def is_loss(entry: Entry) -> bool:
+        return bool(entry["clear"] and entry["change"]["value"] < 0)
+
+    text = "no head clearly loses sight of the blocker."
+    if is_loss(shift["blocker"]):
+        text = f"at the read-out, {_loss(shift['blocker'])}"
+        if shift["instead"]["clear"] and shift["instead"]["change"]["value"] > 0:
+            text += f", and turns most to {_target(shift['instead']['to'])}"
+        text += "."
+    if is_loss(shift["other_loss"]):
+        text += f" {_loss(shift['other_loss'])}."
+    return text
+
+
+def _repair(repair: Entry) -> str:
+    gap = repair["gap"]
+    if not repair["recovery"]:
+        return (
+            f"the gap in what the model knows of the blocker is {gap['value']:.1f} logits "
+            f"({gap['low']:.1f} to {gap['high']:.1f}), too little to take shares of. Inconclusive."
+        )
+    random = repair["random_sets"]
+    text = (
+        f"patching {listed([part['name'] for part in repair['components']])} from a Naked Single "
+        f"recovers {percent(repair['recovery'])} of the {gap['value']:.1f}-logit gap on "
+        f"{repair['n']} fresh twins, leakage aside, and beats {random['beaten']:.0%} of "
+        f"{len(random['recoveries'])} random sets."
+    )
+    if repair["recovery_on_all_lines"]:
+        text += f" Over all five lines it recovers {percent(repair['recovery_on_all_lines'])}."
+    if strangers := repair["with_strangers"]:
+        text += (
+            f" With donors on unrelated grids, the share of problems with every answer right goes from "
+            f"{strangers['before']['value']:.0%} to {percent(strangers['after'])}."
+        )
+    if repair["verdict"] == "localised":
+        return f"{text} The failure is localised."
+    return (
+        f"{text} That misses the rule ({components.LOCALISED:.0%} from at most "
+        f"{components.MOST_COMPONENTS} components, beating {components.BEATS_RANDOM:.0%} of random "
+        "sets), so the failure counts as distributed."
+    )

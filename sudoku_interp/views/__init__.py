@@ -1,0 +1,1 @@
+"""Boards, figures, circuitsvis widgets and the HTML report."""
