@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int
 
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.formats import DIRECT_HIDDEN_SINGLE, Format
-from sudoku_interp.tasks.vocabulary import EOS, NO, YES, to_words, word_id
+from sudoku_interp.tasks.vocabulary import EOS, NO, NUMERAL, YES, to_words, word_id
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,9 +29,11 @@ def final_answers(form: Format, texts: Texts) -> Int[np.ndarray, "n"]:
     for shape in shapes:
         text = texts[:, : len(shape)]
         template = np.array([word_id(word) if word else -1 for _, word in shape.slots])
+        numerals = [role.endswith((".row", ".readout")) for role in shape.roles]
         verdicts = text[:, shape.verdicts]
         fits = ((text == template) | (template < 0)).all(axis=1)
         fits &= np.isin(verdicts, (YES, NO)).all(axis=1)
+        fits &= (text[:, numerals] > NUMERAL).all(axis=1)
         answers[fits] = verdicts[fits, -1] == YES
     return answers
 

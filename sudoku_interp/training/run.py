@@ -41,37 +41,29 @@ def train(
     target, folder = resolve_device(device), RunFolder(out)
     if snapshot_every is not None:
         check_int("snapshot_every", snapshot_every, 1)
-    chosen = precision or best_precision(target)
-    wanted = Settings(get_condition(condition), get_recipe(recipe), seed, chosen, steps)
+    # A stored run wins wherever the call leaves a choice open: "fast" may have moved on since.
+    earlier = folder.read_settings()
+    if earlier and recipe in (earlier.recipe.name, earlier.recipe.name.rpartition("-")[0]):
+        recipe = earlier.recipe
+    precision = precision or (earlier.precision if earlier else best_precision(target))
+    wanted = Settings(get_condition(condition), get_recipe(recipe), seed, precision, steps)
+
     gpus = [target] if target.type == "cuda" else []
     with folder.claimed(), torch.random.fork_rng(gpus), torch.enable_grad():
-        stored = folder.read_settings()
-        if stored:
-            wanted = _resumed(stored, wanted, folder, recipe, keep_precision=precision is None)
+        if stored := folder.read_settings():
+            _check_resumable(stored, wanted, folder)
         if wanted != stored or not _is_complete(folder, wanted):
             _run(_start(folder, wanted, stored, target), folder, snapshot_every, progress)
     return HookedSudokuTransformer.from_pretrained(folder.path, device=target)
 
 
-def _resumed(
-    stored: Settings,
-    wanted: Settings,
-    folder: RunFolder,
-    recipe: str | Recipe,
-    keep_precision: bool,
-) -> Settings:
-    """The stored settings win wherever the call left a choice open."""
-    if keep_precision:
-        wanted = replace(wanted, precision=stored.precision)
-    if recipe in (stored.recipe.name, stored.recipe.name.rpartition("-")[0]):
-        wanted = replace(wanted, recipe=stored.recipe)
+def _check_resumable(stored: Settings, wanted: Settings, folder: RunFolder) -> None:
     longer = wanted.steps is not None and wanted.steps > stored.planned
     if differences := stored.differences(replace(wanted, steps=stored.steps) if longer else wanted):
         raise InputError(
             f"{folder.path} holds a run whose {'; '.join(differences)}. "
             "Repeat its settings to resume it, or name a new folder."
         )
-    return wanted
 
 
 def _is_complete(folder: RunFolder, settings: Settings) -> bool:

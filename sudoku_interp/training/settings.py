@@ -69,7 +69,7 @@ class Settings:
             if mine == theirs[key]:
                 continue
             if not isinstance(mine, dict):
-                found.append(f"{key} is {mine}, not {theirs[key]}")
+                found.append(f"{key} is {mine}, not {theirs[key]}".replace("None", "unset"))
             elif mine["name"] != theirs[key]["name"]:
                 found.append(f"{key} is {mine['name']}, not {theirs[key]['name']}")
             else:

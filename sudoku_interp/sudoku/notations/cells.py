@@ -8,7 +8,7 @@ from sudoku_interp.sudoku.geometry import N_CELLS
 #: A digit, 0 for an empty cell, or the text itself where it is neither, for `Grid` to refuse.
 Value = int | str
 
-BLANKS = ".0_-*?xX·•–—"
+BLANKS = ".0_-*?xX·•\N{EN DASH}\N{EM DASH}"
 #: The names of a table's column, or a JSON key, that hold the puzzle.
 PUZZLE_NAMES = {
     *("grid", "puzzle", "quiz", "board", "sudoku", "question"),

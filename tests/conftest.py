@@ -1,0 +1,59 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from sudoku_interp import RECIPES, Grid, HookedSudokuTransformer, SudokuConfig
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+# Tiny tensors gain nothing from more threads, and lose much when the cores are busy.
+torch.set_num_threads(1)
+
+ROOT = Path(__file__).parent.parent
+GRID = Grid.parse("1..4...5..2...1..45..2...1....6..3.2")
+ARCHITECTURES = [(norm, p) for norm in ("pre", "post") for p in ("sinusoidal", "alibi", "srl")]
+
+
+def outside_data(name):
+    folder = ROOT.parent / "shared" / "data" / name
+    if not folder.is_dir():
+        pytest.skip(f"the outside test files are not in {folder}")
+    return folder
+
+
+def tiny_model(norm="post", positions="sinusoidal", **options):
+    """Every weight is random, the norms' too, so that nothing cancels by accident."""
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "n_heads": 2, "d_mlp": 24, "device": "cpu"}
+    config = SudokuConfig(**{**sizes, "norm": norm, "positions": positions, **options})
+    model = HookedSudokuTransformer(config).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.25 * torch.randn_like(weight)
+    return model
+
+
+def tiny_recipe(base="fast", **changes):
+    sizes = {"d_model": 8, "n_heads": 2, "d_mlp": 8, "batch_size": 4}
+    data = {"hidden_singles": 20, "hidden_singles_alone": 20, "subtask_problems": 12}
+    checks = {
+        "updates": 8,
+        "max_updates": 8,
+        "validate_every": 4,
+        "validation_size": 4,
+        "test_size": 6,
+    }
+    return replace(RECIPES[base], **{"name": "tiny", **sizes, **data, **checks, **changes})
+
+
+@pytest.fixture
+def model():
+    return tiny_model()
+
+
+@pytest.fixture(scope="session")
+def trained():
+    return HookedSudokuTransformer.from_pretrained("digits-unpadded", device="cpu")

@@ -1,0 +1,61 @@
+"""What users copy from runs: the probe scripts, the notebook, and the code in the docs."""
+
+import re
+import subprocess
+import sys
+
+import nbformat
+import pandas as pd
+import pytest
+from conftest import ROOT
+from nbclient import NotebookClient
+
+import sudoku_interp as si
+
+SCRIPTS = sorted(path for path in (ROOT / "probes").glob("*.py") if path.stem != "common")
+PAGES = [
+    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+]
+
+
+def test_every_public_name_loads():
+    assert all(getattr(si, name) is not None for name in si.__all__)
+    assert not hasattr(si, "Nothing")
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+def test_scripts_use_only_the_public_interface(script):
+    source = script.read_text()
+    assert "sudoku_interp." not in source
+    assert set(re.findall(r"\bsi\.(\w+)", source)) <= set(si.__all__)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+def test_scripts_write_a_table_and_figures(tmp_path, script):
+    command = [sys.executable, script, "digits-unpadded:1", "-n", "4", "--out", tmp_path]
+    subprocess.run(command, check=True, cwd=tmp_path)
+    assert set(pd.read_csv(tmp_path / f"{script.stem}.csv")["model"]) == {"digits-unpadded-1"}
+    assert list(tmp_path.glob("*.png"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_run_and_draw(tmp_path, path):
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = [
+        output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
+    ]
+    assert sum("image/png" in str(data) for data in shown) >= 5
+    assert any("CircuitsVis.render" in data.get("text/html", "") for data in shown)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
+def test_the_python_in_the_docs_runs(tmp_path, page):
+    source = "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+    done = subprocess.run(
+        [sys.executable, "-c", source], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,151 @@
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from conftest import GRID, outside_data, tiny_recipe
+
+import sudoku_interp as si
+from sudoku_interp import Grid, InputError, Site
+from sudoku_interp.interp.diagnosis.cases import Case
+from sudoku_interp.interp.diagnosis.components import random_sets
+from sudoku_interp.interp.diagnosis.sources import make_sources
+from sudoku_interp.storage.shipped import most_failing
+
+
+def load(shipped):
+    return si.HookedSudokuTransformer.from_pretrained(shipped.path, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def failing():
+    return load(most_failing("digits-unpadded"))
+
+
+@pytest.fixture(scope="module")
+def diagnosis(failing):
+    return si.localise(failing, n_twins=6)
+
+
+def test_it_finds_the_failing_digit_and_measures_a_repair(failing, diagnosis):
+    case, scores = diagnosis.report["cases"][0], failing.provenance.scores
+    assert case["falls"]
+    assert scores[f"held_out/{case['name']}"]["whole_sequence"] < 0.85
+    repair = case["repair"]
+    assert 1 <= len(repair["components"]) <= 3
+    assert repair["recovery"]["low"] < repair["recovery"]["value"] < repair["recovery"]["high"]
+    assert repair["recovery"]["value"] > np.median(repair["random_sets"]["recoveries"]) + 0.1
+    assert all(part["name"] in diagnosis.finding for part in repair["components"])
+
+
+def test_the_finding_follows_the_model_when_its_heads_are_renumbered(diagnosis):
+    model = load(most_failing("digits-unpadded"))
+    for name, weight in model.named_parameters():
+        if ".attn." in name and not name.endswith("b_O"):
+            weight.data = weight.data.roll(1, dims=0)
+    before, after = diagnosis.report["cases"][0], si.localise(model, n_twins=6).report["cases"][0]
+    assert after["attention"]["blocker"]["head"] == (before["attention"]["blocker"]["head"] + 1) % 4
+    for old, new in zip(before["repair"]["components"], after["repair"]["components"], strict=True):
+        assert new["head"] == (None if old["head"] is None else (old["head"] + 1) % 4)
+        assert (new["layer"], new["role"], new["kind"]) == (old["layer"], old["role"], old["kind"])
+
+
+def test_a_model_that_generalises_gets_no_failure():
+    best = max(si.shipped_models(), key=lambda m: m.provenance.scores["held_out"]["whole_sequence"])
+    found = si.localise(load(best), n_twins=3)
+    assert found.verdict == "no failure"
+    assert not re.search(r"L\dH\d", found.finding)
+
+
+def test_the_report_saves_loads_and_needs_no_network(tmp_path, diagnosis):
+    hostile = {**diagnosis.report["model"], "name": "<script>alert(1)</script>"}
+    replace(diagnosis, report={**diagnosis.report, "model": hostile}).save(tmp_path)
+    page, stored = (
+        (tmp_path / "report.html").read_text(),
+        json.loads((tmp_path / "report.json").read_text()),
+    )
+    assert "<script>alert" not in page
+    assert "&lt;script&gt;alert" in page
+    assert page.count("data:image/png") >= 9
+    assert not re.search(
+        r"""(src|href)=["']?(https?:)?//""", re.sub(r"(?s)<script.*</script>", "", page)
+    )
+    assert stored["format_version"] == 1
+    assert si.Diagnosis.load(tmp_path).report["cases"] == diagnosis.report["cases"]
+    with pytest.raises(InputError, match="already holds a report"):
+        diagnosis.save(tmp_path)
+
+
+QUICK = ["all-direct", "rows-hs-only", "columns-curriculum", "digits-simultaneous"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in QUICK else pytest.param(name, marks=pytest.mark.slow)
+        for name in si.CONDITIONS
+    ],
+)
+def test_it_runs_what_applies_to_any_condition(tmp_path, name):
+    model = si.train(name, tmp_path, recipe=tiny_recipe(n_layers=1), steps=1, progress=False)
+    found, condition = si.localise(model, n_twins=2), si.CONDITIONS[name]
+    assert found.verdict == "not learned"
+    assert ("held_out" in found.report["accuracy"]) != name.startswith("all")
+    assert {"accuracy", "figure-2", "rotation"} <= set(found.results)
+    assert any(key.startswith("patching") for key in found.results) == condition.has_subtasks
+    assert ("never trained on Naked Singles" in found.finding) != condition.has_subtasks
+    assert "Digit rotation" in found.to_html()
+
+
+def test_one_grid_is_enough_and_a_grid_without_twins_skips_them(failing):
+    assert (
+        "too few of your grids" in si.localise(failing, [GRID], n_twins=2).report["puzzles"]["use"]
+    )
+    found = si.localise(failing, [Grid([0] * 36)], n_twins=2)
+    assert "exactly one blocker" in found.finding
+    assert "Accuracy" in found.to_html()
+    with pytest.raises(InputError, match="nothing to ask"):
+        si.localise(failing, [Grid("123456456123231564564231312645645312")])
+
+
+def test_choosing_and_confirming_share_no_puzzle():
+    grids = [problem.grid for problem in si.hidden_singles(100)]
+    for puzzles in (None, [*grids, *(grid.rotate() for grid in grids)]):
+        sources = make_sources(puzzles, 0)
+        first, second = (
+            s.twins(200, None, 1).blocked.grids > 0 for s in (sources.choose, sources.confirm)
+        )
+        assert not {row.tobytes() for row in first} & {row.tobytes() for row in second}
+
+
+@pytest.mark.parametrize(
+    ("held_out", "n", "naked", "falls", "fails"),
+    [(0.85, 1000, 0.99, True, True), (0.86, 1000, 1, False, False), (0.5, 1000, 0.9, True, False)],
+)
+def test_the_rule_for_failing(held_out, n, naked, falls, fails):
+    def score(value):
+        return {"n": n, "whole_sequence": value, "final_answer": value}
+
+    scores = {
+        "within": score(1.0),
+        "held_out/digit 4": score(held_out),
+        "naked_single/digit 4": score(naked),
+    }
+    entry = Case(si.Split("digits", (4,)), 4).accuracy(scores)
+    assert (entry["falls"], entry["fails"]) == (falls, fails)
+
+
+def test_random_sets_match_size_and_layers(model):
+    chosen = (Site("z", 0, "row", 1), Site("mlp_out", 2, "row"))
+    pool = si.make_sites(model, "row", ["z", "mlp_out"])
+    for group in random_sets(chosen, pool, np.random.default_rng(0)):
+        assert [site.layer for site in group] == [0, 2]
+        assert group != chosen
+
+
+@pytest.mark.slow
+def test_on_the_solo_puzzles(failing):
+    found = si.localise(failing, si.read_grids(outside_data("solo") / "puzzles.tsv"))
+    assert found.report["puzzles"]["given"] == 200
+    assert found.report["cases"][0]["repair"]["random_sets"]["beaten"] >= 0.95

@@ -1,0 +1,205 @@
+import numpy as np
+import pytest
+import torch
+from conftest import ARCHITECTURES, GRID, tiny_model
+from torch import nn
+from torch.testing import assert_close
+
+import sudoku_interp as si
+from sudoku_interp import HiddenSingle, InputError, NakedSingle, Reply
+from sudoku_interp.model.generation import generate
+from sudoku_interp.model.prefix import Prefix
+from sudoku_interp.tasks.vocabulary import PAD, word_id
+
+PROBLEM = HiddenSingle(GRID, (1, 2), 3, "row")
+every_architecture = pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
+
+
+def torch_encoder(model):
+    cfg = model.cfg
+    layer = nn.TransformerEncoderLayer(
+        cfg.d_model, cfg.n_heads, cfg.d_mlp, 0.0, batch_first=True, norm_first=cfg.norm == "pre"
+    )
+    final = nn.LayerNorm(cfg.d_model) if cfg.final_norm else None
+    encoder = nn.TransformerEncoder(layer, cfg.n_layers, final, enable_nested_tensor=False)
+    state = {"norm.weight": model.ln_final.w, "norm.bias": model.ln_final.b} if final else {}
+    for index, block in enumerate(model.blocks):
+        attn, mlp = block.attn, block.mlp
+        weights = {
+            "self_attn.in_proj_weight": torch.cat([attn.W_Q, attn.W_K, attn.W_V]).mT.flatten(0, 1),
+            "self_attn.in_proj_bias": torch.cat([attn.b_Q, attn.b_K, attn.b_V]).flatten(),
+            "self_attn.out_proj.weight": attn.W_O.flatten(0, 1).T,
+            "self_attn.out_proj.bias": attn.b_O,
+            "linear1.weight": mlp.W_in.T,
+            "linear1.bias": mlp.b_in,
+            "linear2.weight": mlp.W_out.T,
+            "linear2.bias": mlp.b_out,
+            "norm1.weight": block.ln1.w,
+            "norm1.bias": block.ln1.b,
+            "norm2.weight": block.ln2.w,
+            "norm2.bias": block.ln2.b,
+        }
+        state |= {f"layers.{index}.{name}": weight for name, weight in weights.items()}
+    encoder.load_state_dict(state)
+    return encoder
+
+
+@pytest.mark.parametrize("final_norm", [True, False])
+@every_architecture
+def test_it_equals_torchs_encoder(norm, positions, final_norm):
+    """The embeddings and the mask are rebuilt here from the paper's description."""
+    model = tiny_model(norm, positions, final_norm=final_norm)
+    tokens = model.to_tokens(si.hidden_singles(3))
+    x = model.W_E[tokens].detach()
+    for cell in range(36):
+        x[:, cell] += torch.cat([model.embed.W_row[cell // 6], model.embed.W_column[cell % 6]])
+    if positions != "alibi":
+        angles = model.position_ids(tokens)[0, :, None] / 10000 ** (torch.arange(0, 16, 2) / 16)
+        x[:, 36:, 0::2] += angles.sin()
+        x[:, 36:, 1::2] += angles.cos()
+    query, key = torch.arange(76)[:, None], torch.arange(76)
+    mask = torch.zeros(2, 76, 76)
+    if positions == "alibi":
+        mask -= torch.tensor([2**-4, 2**-8])[:, None, None] * (query - key) * (key >= 36)
+    mask = mask.masked_fill((key >= 36) & (key > query), -torch.inf)
+    expected = torch_encoder(model)(x, mask.repeat(3, 1, 1)) @ model.W_U + model.b_U
+    assert_close(model(tokens), expected, atol=1e-4, rtol=1e-4)
+
+
+@every_architecture
+def test_no_later_token_reaches_an_earlier_one(norm, positions):
+    model = tiny_model(norm, positions)
+    tokens = model.to_tokens(PROBLEM)
+    logits = model(tokens)
+    for position in range(36, 76):
+        changed = tokens.clone()
+        changed[0, position] = PAD
+        other = model(changed)
+        assert torch.equal(other[:, :position], logits[:, :position])
+        assert not torch.allclose(other[:, position], logits[:, position])
+    changed = tokens.clone()
+    changed[0, 35] = 0
+    assert not torch.allclose(model(changed)[:, 0], logits[:, 0]), "cells see later cells"
+
+
+@every_architecture
+def test_shared_grid_and_cached_runs_equal_the_plain_run(norm, positions):
+    model, hidden = tiny_model(norm, positions), si.hidden_singles(3)
+    grid = Prefix.of_grid(model, model.to_tokens(hidden)[:, :36])
+    for problems in (hidden, hidden.as_naked_singles()):
+        tokens = model.to_tokens(problems)
+        plain, ids, text = model(tokens)[:, 36:], model.position_ids(tokens), tokens[:, 36:]
+        read = torch.tensor([3, 7, 20])
+        assert_close(grid.extend(text, ids)[0], plain, atol=1e-4, rtol=1e-4)
+        assert_close(grid.extend(text, ids, read)[0], plain[:, read], atol=1e-4, rtol=1e-4)
+        prefix = grid
+        for end in range(1, text.shape[1] + 1):
+            logits, prefix = prefix.extend(text[:, end - 1 : end], ids[:, :end])
+            assert_close(logits[:, 0], plain[:, end - 1], atol=1e-4, rtol=1e-4)
+
+
+@every_architecture
+def test_cached_generation_equals_uncached(norm, positions):
+    model = tiny_model(norm, positions)
+    for problems in (si.hidden_singles(4), si.naked_singles(4)):
+        cached = generate(model, problems)
+        with model.hooks([("hook_embed", lambda value, hook: None)]):
+            assert (generate(model, problems) == cached).all()
+
+
+def test_generation_honours_hooks_of_either_kind(trained):
+    assert trained.solve(PROBLEM).correct
+    with trained.hooks([("hook_grid_embed", lambda value, hook: value * 0)]):
+        assert not trained.solve(PROBLEM).correct
+    with trained.blocks[0].register_forward_hook(lambda module, inputs, output: output * 0):
+        assert not trained.solve(PROBLEM).correct
+        with pytest.raises(InputError, match="cannot honour hooks"):
+            Prefix.of_grid(trained, trained.to_tokens(PROBLEM)[:, :36])
+
+
+def test_solve_keeps_the_order_of_mixed_problems(trained):
+    problems = [PROBLEM, si.naked_singles(1)[0], si.full_houses(1)[0], PROBLEM.rotate(3)]
+    replies = trained.solve(problems)
+    assert [(r.text, r.answer) for r in replies] == [(p.text, p.answer) for p in problems]
+    assert trained.solve([]) == []
+
+
+@pytest.mark.parametrize(
+    ("edit", "answer"),
+    [
+        (lambda text: text, False),
+        (lambda text: text.replace("solution no", "solution yes"), True),
+        (lambda text: text.replace("solution no", "solution 3"), None),
+        (lambda text: text.replace("<EOS>", "no"), None),
+        (lambda text: text.replace("can_contain", "is_filled"), None),
+        (lambda text: text.replace("row 1 column 3", "row yes column 3"), None),
+    ],
+)
+def test_a_malformed_reply_has_no_answer(edit, answer):
+    text = edit(PROBLEM.text)
+    reply = Reply.from_ids(PROBLEM, np.array([word_id(word) for word in text.split()]))
+    assert (reply.text, reply.answer) == (text, answer)
+
+
+def test_tokens_and_labels(model):
+    short = NakedSingle(GRID, 3, [(1, 2)])
+    tokens, labels = model.to_tokens([PROBLEM, short]), model.to_str_tokens(PROBLEM)
+    assert tokens.shape == (2, 76)
+    assert (tokens[1, 46:] == PAD).all()
+    assert tokens[:, :36].max() < tokens[:, 36:].min()
+    assert labels[:2] + labels[7:8] == ["r1c1=1", "r1c2=.", "r2c2=5"]
+    assert labels[36:] == PROBLEM.text.split()
+    assert model.to_str_tokens(tokens)[0] == labels == model.to_str_tokens(tokens[0])
+
+
+def test_random_labels_vary_in_training_only():
+    model = tiny_model(positions="srl")
+    tokens = model.to_tokens([PROBLEM, PROBLEM])
+    logits = model(tokens)
+    assert_close(logits[0], logits[1])
+    assert_close(model(tokens[:1, :50])[0], logits[0, :50])
+    ids = model.train().position_ids(tokens)
+    assert (ids.diff() > 0).all()
+    assert 40 <= ids.max() < 100
+    assert not torch.equal(ids[0], ids[1])
+
+
+@pytest.mark.parametrize(("positions", "moves"), [("sinusoidal", True), ("alibi", False)])
+def test_position_ids_move_a_prompt(positions, moves):
+    model = tiny_model(positions=positions)
+    tokens = model.to_tokens(PROBLEM)
+    assert_close(model(tokens, torch.arange(40)), model(tokens))
+    assert torch.allclose(model(tokens, torch.arange(40) + 8), model(tokens), atol=1e-5) != moves
+
+
+def test_the_config_follows_the_model(model):
+    assert model.double().cfg.dtype == torch.float64
+    assert model(model.to_tokens(PROBLEM)).dtype == torch.float64
+    assert model.to("meta").cfg.device == "meta"
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: m(PROBLEM), "to_tokens"),
+        (lambda m: m(m.to_tokens(PROBLEM)[:, 36:]), "must be cells"),
+        (lambda m: m(m.to_tokens(PROBLEM)[0]), "got shape"),
+        (lambda m: m(m.to_tokens(PROBLEM), torch.arange(76)), "each text token"),
+        (lambda m: m.to_tokens("text"), "not a str"),
+        (lambda m: m.train().solve(PROBLEM), "eval mode"),
+        (lambda m: tiny_model(positions="alibbi"), "Did you mean 'alibi'"),
+        (lambda m: tiny_model(n_heads=3), "does not split"),
+    ],
+)
+def test_bad_calls(model, call, message):
+    with pytest.raises(InputError, match=message):
+        call(model)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_agrees_with_the_cpu(trained):
+    on_gpu = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", device="cuda")
+    twins = si.make_twins(4)
+    assert on_gpu.solve(PROBLEM).text == trained.solve(PROBLEM).text
+    effects = [si.patch_naked_into_hidden(m, twins).effect for m in (trained, on_gpu)]
+    np.testing.assert_allclose(*effects, atol=1e-2)

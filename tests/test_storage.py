@@ -1,0 +1,125 @@
+import os
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+import torch
+from conftest import GRID, ROOT, tiny_model
+from torch.testing import assert_close
+
+import sudoku_interp as si
+from sudoku_interp import HookedSudokuTransformer, InputError
+from sudoku_interp.storage import files
+from sudoku_interp.storage.checkpoints import read_checkpoint
+
+STORED = ROOT / "tests" / "stored" / "version-1"
+PROBLEM = si.HiddenSingle(GRID, (1, 2), 3, "row")
+
+
+def test_a_checkpoint_keeps_weights_and_config(tmp_path):
+    model = tiny_model("pre", "alibi", alibi_scale=4.0, final_norm=False)
+    model.save(tmp_path / "m")
+    loaded = HookedSudokuTransformer.from_pretrained(tmp_path / "m", fold_ln=False, device="cpu")
+    assert not loaded.training
+    assert loaded.cfg == model.cfg
+    assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+    with pytest.raises(InputError, match="exists already"):
+        model.save(tmp_path / "m")
+
+
+def test_damaged_foreign_and_newer_checkpoints_are_refused(tmp_path, model, monkeypatch):
+    model.save(tmp_path / "good")
+    (tmp_path / "truncated").write_bytes((tmp_path / "good").read_bytes()[:-40])
+    safetensors.numpy.save_file({"w": np.zeros(3)}, tmp_path / "foreign")
+    torch.save({}, tmp_path / "pickled")
+    checkpoint = read_checkpoint(tmp_path / "good")
+    checkpoint.config["d_mlp"] = 7
+    checkpoint.write(tmp_path / "misfit")
+    with monkeypatch.context() as patch:
+        patch.setitem(files.VERSIONS, "checkpoint", 99)
+        model.save(tmp_path / "newer")
+    messages = {
+        "truncated": "truncated",
+        "foreign": "not a sudoku-interp checkpoint",
+        "pickled": "not a safetensors file",
+        "misfit": "do not fit",
+        "newer": "version 99.*Upgrade",
+        "absent": "no model at",
+        "": "holds no model.safetensors",
+    }
+    for name, message in messages.items():
+        with pytest.raises(InputError, match=message):
+            HookedSudokuTransformer.from_pretrained(tmp_path / name)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    files.write_bytes(tmp_path / "f", b"old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        files.write_bytes(tmp_path / "f", b"new")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+RESULTS = {
+    "evaluation": lambda m: si.evaluate(m, n=6),
+    "one attention": lambda m: si.attention_patterns(m, PROBLEM),
+    "many attention": lambda m: si.attention_patterns(m, si.hidden_singles(4, steps=False)),
+    "figure 2": lambda m: si.figure_2(m, PROBLEM),
+    "twin patching": lambda m: si.patch_layouts(m, si.make_twins(2), si.make_sites(m, "row")),
+    "group patching": lambda m: si.patch(
+        m, si.Pairs(PROBLEM.rotate(), PROBLEM), [si.make_sites(m, "row")]
+    ),
+    "rotation": lambda m: si.digit_rotation(m, si.naked_singles(2)),
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_results_save_load_and_draw_themselves(tmp_path, model, name):
+    result = RESULTS[name](model)
+    result.save(tmp_path / "r")
+    loaded = type(result).load(tmp_path / "r")
+    pd.testing.assert_frame_equal(loaded.to_frame(), result.to_frame())
+    assert loaded._repr_html_() == result._repr_html_()
+    assert "data:image/png;base64,iVBOR" in loaded._repr_html_()
+    other = si.Evaluation if name != "evaluation" else si.PatchResult
+    with pytest.raises(InputError, match=f"not a {other.__name__}"):
+        other.load(tmp_path / "r")
+
+
+def test_grids_problems_and_replies_draw_themselves(model):
+    for thing in (GRID, PROBLEM, si.naked_singles(1)[0], model.solve(PROBLEM)):
+        page = thing._repr_html_()
+        assert "data:image/png" in page
+        assert "<SOS>" not in page
+
+
+def test_a_version_1_checkpoint_gives_the_logits_that_it_gave():
+    model = HookedSudokuTransformer.from_pretrained(STORED / "run", device="cpu")
+    expected = torch.tensor(np.loadtxt(STORED / "logits.txt"), dtype=torch.float32)
+    assert_close(model(model.to_tokens(PROBLEM))[0, 51], expected, atol=1e-4, rtol=0)
+    assert model.provenance.condition == si.CONDITIONS["digits-unpadded"]
+
+
+def test_a_version_1_run_trains_on(tmp_path):
+    folder = shutil.copytree(STORED / "run", tmp_path / "run")
+    model = si.train("digits-unpadded", folder, recipe="tiny", steps=6, progress=False)
+    assert model.provenance.updates == 6
+
+
+def test_a_version_1_report_opens_with_every_kind_of_result():
+    diagnosis = si.Diagnosis.load(STORED / "report")
+    kinds = {
+        si.Evaluation,
+        si.AttentionResult,
+        si.RotatedAttention,
+        si.PatchResult,
+        si.RotationResult,
+    }
+    assert {type(result) for result in diagnosis.results.values()} == kinds
+    assert all(len(result.to_frame()) for result in diagnosis.results.values())
+    assert diagnosis.verdict in diagnosis.to_html()

@@ -1,0 +1,180 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import tiny_recipe
+from filelock import FileLock
+from torch.testing import assert_close
+
+import sudoku_interp as si
+from sudoku_interp import InputError
+from sudoku_interp.training import run
+from sudoku_interp.training.muon import Muon, orthogonalise
+from sudoku_interp.training.settings import Settings
+from sudoku_interp.training.trainer import Trainer
+
+
+def train(out, condition="digits-unpadded", **options):
+    return si.train(
+        condition, out, **{"recipe": tiny_recipe(), "progress": False, "device": "cpu", **options}
+    )
+
+
+def make_trainer(condition, recipe):
+    return Trainer(Settings(si.CONDITIONS[condition], recipe, 0, "float32"), torch.device("cpu"))
+
+
+def log_of(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("base", ["fast", "paper"])
+@pytest.mark.parametrize("name", si.CONDITIONS)
+def test_every_condition_trains_under_both_recipes(tmp_path, name, base):
+    model = train(tmp_path, name, recipe=tiny_recipe(base), seed=3, steps=4)
+    record, condition = model.provenance, si.CONDITIONS[name]
+    assert (record.condition, record.seed, record.updates) == (condition, 3, 4)
+    assert record.precision == json.loads((tmp_path / "run.json").read_text())["precision"]
+    assert model.cfg.positions == condition.positions
+    assert ("held_out" in record.scores) != name.startswith("all")
+    assert len(log_of(tmp_path)[-1]["loss"]) == (3 if condition.has_subtasks else 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_the_real_recipes_lower_the_loss(recipe):
+    trainer = make_trainer("digits-unpadded", si.RECIPES[recipe])
+    for _ in range(3):
+        trainer.update()
+    assert all(losses[-1] < losses[0] for losses in trainer._losses.values())
+
+
+@pytest.mark.parametrize("base", ["fast", "paper"])
+def test_the_loss_covers_the_right_tokens(base):
+    trainer = make_trainer("digits-unpadded", tiny_recipe(base, dropout=0.0))
+    answers = {"hidden_single": [16, 21, 26, 31, 36, 38], "naked_single": [8, 13, 18, 23, 28]}
+    scored = {"hidden_single": list(range(11, 40)), "naked_single": [8, 13, 18, 23, 28, 29]}
+    for task, at in scored.items():
+        grid, text = trainer.data[task].batch(0)
+        logits = trainer.model(torch.cat([grid, text], dim=1))[:, [35 + i for i in at]]
+        weights = torch.tensor([4.0 if i in answers[task] and base == "fast" else 1.0 for i in at])
+        each = F.cross_entropy(logits.mT, text[:, at], reduction="none").mean(dim=0)
+        assert_close(trainer.losses()[task], (each * weights).sum() / weights.sum())
+
+
+def test_a_curriculum_starts_with_the_subtasks():
+    trainer = make_trainer("rows-curriculum", tiny_recipe(updates=7, max_updates=7))
+    seen = []
+    for _ in range(4):
+        seen.append("hidden_single" in trainer.losses())
+        trainer.update()
+    assert seen == [False, False, True, True]
+
+
+@pytest.mark.parametrize(("needed", "updates"), [(0.0, 8), (0.9, 18)])
+def test_the_decay_waits_for_accuracy_up_to_the_cap(tmp_path, needed, updates):
+    recipe = tiny_recipe(decay_accuracy=needed, max_updates=18)
+    assert train(tmp_path, recipe=recipe).provenance.updates == updates
+
+
+def test_the_schedule():
+    trainer, rates = make_trainer("all-direct", tiny_recipe(updates=2200, max_updates=2200)), []
+    for trainer.done in (0, 49, 1540, 1870, 2199):
+        rates.append(trainer.rate())
+    assert rates == pytest.approx([1 / 50, 1, 1, 0.5, 1 / 660])
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("base", "condition"), [("fast", "digits-srl"), ("paper", "rows-curriculum")]
+)
+def test_resume_is_bit_exact(tmp_path, monkeypatch, base, condition, precision):
+    recipe = tiny_recipe(base, max_updates=12)
+    train(tmp_path / "whole", condition, recipe=recipe, precision=precision)
+    update = Trainer.update
+    monkeypatch.setattr(run, "_SAVE_SECONDS", 0)
+    for stop in (0, 3, 6):
+
+        def interrupted(self, stop=stop):
+            update(self)
+            if self.done > stop:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(Trainer, "update", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            train(tmp_path / "parts", condition, recipe=recipe, precision=precision)
+    monkeypatch.setattr(Trainer, "update", update)
+    train(tmp_path / "parts", condition, recipe=recipe)
+    for name in ("model.safetensors", "metrics.jsonl"):
+        assert (tmp_path / "parts" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+def test_snapshots_and_training_on(tmp_path):
+    state = torch.get_rng_state()
+    train(tmp_path, steps=5, snapshot_every=2)
+    assert torch.equal(torch.get_rng_state(), state)
+    first, stamp = (
+        (tmp_path / "model.safetensors").read_bytes(),
+        (tmp_path / "model.safetensors").stat(),
+    )
+    train(tmp_path, steps=5)
+    assert (tmp_path / "model.safetensors").stat().st_mtime_ns == stamp.st_mtime_ns
+    assert train(tmp_path, steps=9).provenance.updates == 9
+    snapshots = sorted((tmp_path / "snapshots").iterdir())
+    assert [
+        si.HookedSudokuTransformer.from_pretrained(p).provenance.updates for p in snapshots
+    ] == [2, 4, 5]
+    assert snapshots[-1].read_bytes() == first
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seed": 1}, "seed is 0, not 1"),
+        ({"condition": "digits-padded"}, "condition is digits-unpadded, not digits-padded"),
+        ({"recipe": tiny_recipe(adam_lr=1.0)}, "adam_lr is 0.003, not 1.0"),
+        ({"recipe": "paper"}, "recipe is tiny, not paper"),
+        ({"steps": 2}, "steps is 4, not 2"),
+        ({"condition": "digits-unpaded"}, "Did you mean 'digits-unpadded'"),
+        ({"device": "cuda:99"}, "not available"),
+    ],
+)
+def test_a_run_refuses_other_settings(tmp_path, options, message):
+    train(tmp_path, steps=4)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(InputError, match=message):
+        train(tmp_path, **{"steps": 4, **options})
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_run_keeps_out_of_other_folders_and_writers(tmp_path):
+    with FileLock(tmp_path / ".lock"), pytest.raises(InputError, match="another process"):
+        train(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match=r"notes\.txt"):
+        train(tmp_path)
+
+
+def test_held_out_digits_are_a_setting(tmp_path):
+    condition = replace(si.CONDITIONS["digits-padded"], split=si.Split("digits", (6,)))
+    record = train(tmp_path, condition, steps=1).provenance
+    assert record.condition == condition
+    assert [key for key in record.scores if key.startswith("held_out/digit")] == [
+        "held_out/digit 6"
+    ]
+
+
+def test_muon_treats_all_heads_as_one_matrix():
+    torch.manual_seed(0)
+    values = torch.linalg.svdvals(orthogonalise(torch.randn(3, 24, 8)))
+    assert 0.6 < values.min() <= values.max() < 1.25
+    heads, flat = torch.zeros(2, 8, 4), torch.zeros(8, 8)
+    heads.grad = torch.randn(2, 8, 4)
+    flat.grad = torch.cat(list(heads.grad), dim=1)
+    Muon([("attn.W_Q", heads), ("mlp.W_in", flat)], lr=0.1, momentum=0.9).step()
+    assert_close(torch.cat(list(heads), dim=1), flat)
+    assert_close(flat, -0.1 * orthogonalise(flat.grad[None])[0], atol=1e-5, rtol=0)
+    assert np.isfinite(orthogonalise(torch.zeros(1, 4, 4)).numpy()).all()
