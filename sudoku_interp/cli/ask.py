@@ -62,9 +62,8 @@ def ask(
     ]
     width = max(len(written) for written, _ in pairs)
     for index, (written, right) in enumerate(pairs):
-        print(
-            f"{written:{width}}   {right:{width}}{'   <- differs' * (index > 0 and written != right)}".rstrip()
-        )
+        flag = "   <- differs" if index and written != right else ""
+        print(f"{written:{width}}   {right:{width}}{flag}".rstrip())
     outcome = "right in every token"
     if reply.answer is None:
         outcome = "malformed"

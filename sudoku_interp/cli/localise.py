@@ -17,7 +17,8 @@ def localise(
         str | None,
         typer.Argument(
             metavar="[MODEL]",
-            help=f"A shipped name, a run folder or a checkpoint; the {_DEFAULT} seed that fails most unless given.",
+            help=f"A shipped name, a run folder or a checkpoint; "
+            f"the {_DEFAULT} seed that fails most unless given.",
         ),
     ] = None,
     puzzles: shared.Puzzles = None,
@@ -46,7 +47,10 @@ def localise(
     grids, choice = shared.load_puzzles(puzzles, transpose), None
     if model is None and seed is None:
         seed = most_failing(_DEFAULT, recipe).provenance.seed
-        choice = f"No model was named, so this is {_DEFAULT} seed {seed}, the shipped unpadded seed that fails most."
+        choice = (
+            f"No model was named, so this is {_DEFAULT} seed {seed}, "
+            "the shipped unpadded seed that fails most."
+        )
     loaded = shared.load_model(model or _DEFAULT, seed, recipe, device)
     from sudoku_interp.interp.diagnosis.localise import localise as diagnose
     from sudoku_interp.interp.diagnosis.report import check_report_folder

@@ -50,7 +50,5 @@ def models(json: shared.Json = False) -> None:
             ]
         )
     shared.print_table(rows)
-    print(
-        "\nHidden Singles by greedy generation; the whole sequence must be right, except where marked."
-    )
+    print("\nHidden Singles by greedy generation. Unless marked, the whole sequence must be right.")
     return None

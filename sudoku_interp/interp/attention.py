@@ -60,8 +60,8 @@ class AttentionResult(Result):
         """Mean attention by layer, head and the role attended to, with 95% intervals."""
         puzzles = statistics.puzzle_ids(self.tokens[:, :N_CELLS])
         mean, low, high = statistics.mean_interval(self.by_role(), puzzles)
-        axes = [range(mean.shape[0]), range(mean.shape[1]), self.role_names]
-        index = pd.MultiIndex.from_product(axes, names=["layer", "head", "to"])  # type: ignore[arg-type]
+        axes: list[Any] = [range(mean.shape[0]), range(mean.shape[1]), self.role_names]
+        index = pd.MultiIndex.from_product(axes, names=["layer", "head", "to"])
         columns = {"attention": mean.ravel(), "low": low.ravel(), "high": high.ravel()}
         return pd.DataFrame(columns, index=index).reset_index()
 
@@ -98,8 +98,13 @@ class RotatedAttention(AttentionResult):
     def to_frame(self) -> pd.DataFrame:
         """Attention by candidate digit, layer, head and the role attended to."""
         values = self.by_role().transpose(3, 0, 1, 2)
-        axes = [self.digits, range(values.shape[1]), range(values.shape[2]), self.role_names]
-        index = pd.MultiIndex.from_product(axes, names=["digit", "layer", "head", "to"])  # type: ignore[arg-type]
+        axes: list[Any] = [
+            self.digits,
+            range(values.shape[1]),
+            range(values.shape[2]),
+            self.role_names,
+        ]
+        index = pd.MultiIndex.from_product(axes, names=["digit", "layer", "head", "to"])
         return pd.DataFrame({"attention": values.ravel()}, index=index).reset_index()
 
     def plot(self, layer: int | None = None, head: int | None = None) -> Figure:
@@ -118,7 +123,8 @@ def attention_patterns(
 ) -> AttentionResult:
     """Every head's attention from the tokens of one role: by default the read-out of line 1.
 
-    Twins stand for their blocked problems at their own lines. Problems without the role are left out.
+    Twins stand for their blocked problems at their own lines. Problems without the role are left
+    out.
     """
     return AttentionResult(**_attend(model, *_with_lines(problems, line), role))
 
@@ -140,7 +146,8 @@ def figure_2(
 
 def _with_lines(problems: AnyProblems | Twins, line: Line | None) -> tuple[Problems, roles.Lines]:
     if isinstance(problems, Twins):
-        problems, line = problems.blocked, problems.line if line is None else line
+        line = problems.line if line is None else line
+        problems = problems.blocked
     batch = Problems.of(problems)
     return batch, roles.lines_of(batch, 1 if line is None else line)
 
@@ -165,20 +172,21 @@ def _attend(
     form = problems.format
     role = role or roles.readout_role(form)
     mask = roles.role_mask(form, lines, roles.cell_roles(problems, lines), role)
-    present = mask.any(axis=1)
-    if not present.any():
+    present = np.flatnonzero(mask.any(axis=1))
+    if not len(present):
         raise InputError(f"no token of these problems has the role {role!r}.")
     problems, lines, mask = problems[present], lines[present], mask[present]
     tokens, read = problems.tokens, roles.text_positions(form, lines, roles.readout_role(form))
     hooks = [hook_name("pattern", layer) for layer in range(model.cfg.n_layers)]
-    weights, differences, kept = [], [], []
+    weights, differences = [], []
     for at in chunks(len(problems)):
         logits, cache = activations(model, tokens[at], hooks)
         patterns = torch.stack([cache[hook] for hook in hooks], dim=1).float()
         shares = torch.as_tensor(mask[at] / mask[at].sum(axis=1, keepdims=True)).to(patterns)
         weights.append((shares[:, None, None, None] @ patterns)[:, :, :, 0])
         differences.append(logit_difference(logits[np.arange(len(logits)), read[at]]))
-        kept = kept or [patterns[:KEPT_PATTERNS].half().cpu().numpy()]
+        if at.start == 0:
+            kept = patterns[:KEPT_PATTERNS].half().cpu().numpy()
     key_roles, names = _key_roles(problems, lines)
     split = condition_of(model).split
     each = np.arange(len(problems))
@@ -192,5 +200,5 @@ def _attend(
         "logit_difference": torch.cat(differences).float().cpu().numpy(),
         "truth": problems.line_answers[each, lines - 1] if form.lines else problems.answers,
         "held_out_digits": list(split.values) if split.kind == "digits" else [],
-        "patterns": kept[0],
+        "patterns": kept,
     }

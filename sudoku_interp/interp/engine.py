@@ -62,7 +62,8 @@ class Edit:
 
     @classmethod
     def of(cls, site: Site, where: Bool[np.ndarray, "#batch pos"], value: Tensor) -> "Edit":
-        return cls(site, torch.as_tensor(where, device=value.device), where.any(axis=0), value)
+        anywhere = np.asarray(where.any(axis=0))
+        return cls(site, torch.as_tensor(where, device=value.device), anywhere, value)
 
     def apply(self, activation: Tensor, at: Tensor | slice) -> Tensor:
         """`activation` holds the positions `at` only."""

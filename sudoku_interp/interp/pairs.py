@@ -77,7 +77,7 @@ class Pairs:
 
     @cached_property
     def _cell_roles(self) -> Int[np.ndarray, "n 36"]:
-        # A cell that is the blocker on either side counts as the blocker, and likewise for the rest.
+        # A cell that is the blocker on either side counts as the blocker, and so on.
         return np.minimum(
             roles.cell_roles(self.recipient, self.line),
             roles.cell_roles(self.donor, self.donor_line),
@@ -111,7 +111,7 @@ class Pairs:
 
     @property
     def unmatched(self) -> list[str]:
-        """The roles of recipient tokens before the read-out that have no counterpart in the donor."""
+        """The roles of recipient tokens, up to the read-out, with no counterpart in the donor."""
         alone = (self.source < 0) & (np.arange(self.source.shape[1]) <= self.readout[:, None])
         return [
             self.recipient.format.roles[at - N_CELLS] for at in np.flatnonzero(alone.any(axis=0))

@@ -26,12 +26,12 @@ from sudoku_interp.interp.twins import Twins
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.tasks.batch import Problems
 
-#: Takes the logits at the read-outs of some of the pairs, with those pairs, and gives one number each.
+#: Takes the read-out logits of some of the pairs, and those pairs; gives one number a pair.
 Metric = Callable[[Float[Tensor, "batch d_vocab"], Pairs], Float[Tensor, "batch"]]
 
 PATTERN_NOTE = (
-    "A pattern patch copies the donor's attention on the tokens that both sides have, gives none to "
-    "tokens that only the recipient has, and rescales it to sum to 1."
+    "A pattern patch copies the donor's attention on the tokens that both sides have, gives none "
+    "to tokens that only the recipient has, and rescales it to sum to 1."
 )
 
 
@@ -116,8 +116,8 @@ def patch(
 ) -> PatchResult:
     """Patch each site in turn from donors into recipients. A list within `sites` is patched as one.
 
-    By default the sites are the stream, heads, MLPs, Q, K, V and patterns at every shared text role,
-    and the metric is the logit difference, no minus yes.
+    By default the sites are the stream, heads, MLPs, Q, K, V and patterns at every shared text
+    role, and the metric is the logit difference, no minus yes.
     """
     groups = as_groups(model, make_sites(model, pairs.shared_roles) if sites is None else sites)
     values = _measure(model, pairs, groups, metric)
@@ -136,7 +136,7 @@ def patch(
 
 
 def twin_pairs(donor: Twins, recipient: Twins) -> Pairs:
-    """Each recipient twin with each donor twin: blocked-blocked, blocked-free, free-blocked, free-free."""
+    """Each recipient twin (blocked, then free) with each donor twin (blocked, then free)."""
     if len(donor) != len(recipient):
         raise InputError(f"cannot pair {len(donor)} donor twins with {len(recipient)} recipients.")
     return Pairs(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """A subclass's fields are arrays or plain JSON values. Their names are part of the file format."""
+    """A subclass's fields are arrays or JSON values. Their names are part of the file format."""
 
     _kinds: ClassVar[dict[str, type[Result]]] = {}
 

@@ -42,8 +42,8 @@ ABLATIONS = ("resample", "mean", "zero")
 class RotationResult(Result):
     """`correct` is whether every yes and no is right, given the right text before it.
 
-    `margin` is the right answer's logit minus the wrong one's, averaged over the lines on empty cells
-    (or the final answer, where there are none).
+    `margin` is the right answer's logit minus the wrong one's, averaged over the lines on empty
+    cells (or the final answer, where there are none).
     """
 
     ablations: list[str]
@@ -95,7 +95,7 @@ def digit_rotation(
     line: int = 1,
     seed: int = 0,
 ) -> RotationResult:
-    """Rotate grid and prompt together through all six digits, and ablate each head's output at `role`.
+    """Rotate grid and prompt through all six digits, and ablate each head's output at `role`.
 
     The mean is taken at each position over all problems and rotations, and a resample comes from
     another puzzle at a random rotation. So neither keeps the identity of the candidate digit.
@@ -149,7 +149,7 @@ def digit_rotation(
 
 
 def _other_problems(puzzles: statistics.Puzzles, rng: np.random.Generator) -> np.ndarray:
-    """For each problem at each rotation, a problem on another puzzle; failing that, another problem."""
+    """For each problem at each rotation, another problem: on another puzzle, if there is one."""
     groups = puzzles if len(np.unique(puzzles)) > 1 else np.arange(len(puzzles))
     own = np.tile(groups, SIZE)
     chosen = rng.integers(len(groups), size=len(own))

@@ -15,7 +15,8 @@ DEFAULT_KINDS = ("resid_pre", "z", "mlp_out", "q", "k", "v", "pattern")
 class Site:
     """One activation at the tokens of one role. Layers and heads count from 0.
 
-    "z" is a head's output. For "pattern", the role is that of the query. `head=None` takes all heads.
+    "z" is a head's output. For "pattern", the role is that of the query. `head=None` takes all
+    heads.
     """
 
     kind: str

@@ -54,7 +54,7 @@ def is_clear(gap: Float[np.ndarray, "n"], puzzles: Puzzles, least: float = MIN_G
 def share_interval(
     values: Samples, gap: Float[np.ndarray, "n"], puzzles: Puzzles, least: float = MIN_GAP
 ) -> Float[np.ndarray, "3 *lead"]:
-    """The ratio of the means of `values` and `gap`, with its interval. NaN if the gap is near zero."""
+    """The ratio of the two means, with its interval. NaN if the gap is near zero."""
     if not is_clear(gap, puzzles, least):
         return np.full((3, *values.shape[:-1]), np.nan)
     weights = _weights(puzzles)

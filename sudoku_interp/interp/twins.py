@@ -1,4 +1,4 @@
-"""Twins: two problems that differ in one cell, which blocks the candidate in one and not the other."""
+"""Twins: two problems that differ in one cell, which blocks the candidate in one of them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class NoTwinsError(InputError):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Twins:
-    """At `line`, `blocked` has one blocker and answers no; `free` holds another digit there and yes.
+    """At `line`, `blocked` has one blocker and says no; `free` has another digit there: yes.
 
     Earlier lines have equal answers, so the two texts agree up to the read-out.
     """
@@ -34,7 +34,7 @@ class Twins:
     blocked: Problems
     free: Problems
     line: Lines
-    #: How many alterations were tried and dropped, for want of a legal digit or equal earlier answers.
+    #: Alterations dropped in making these, for want of a legal digit or equal earlier answers.
     dropped: int = 0
 
     def __len__(self) -> int:
@@ -58,7 +58,7 @@ class Twins:
         )
 
     def as_naked_singles(self, layout: Layout = "unpadded", lines: int = N_LINES) -> Twins:
-        """Naked Singles on the same grids, digits and cells. With fewer lines, the queried cell stays."""
+        """Naked Singles on the same grids, digits and cells. The queried cell is always kept."""
         check_int("lines", lines, 1, self.blocked.cells.shape[1])
         first = np.maximum(self.line - lines, 0)
         cells = np.take_along_axis(self.blocked.cells, first[:, None] + np.arange(lines), axis=1)

@@ -13,6 +13,7 @@ from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.layers import Stream, affine, uniform
 
 Part = Literal["q", "k", "v"]
+PARTS: tuple[Part, ...] = ("q", "k", "v")
 Heads = Float[Tensor, "batch pos head d_head"]
 Bias = Float[Tensor, "#batch #head query key"]
 

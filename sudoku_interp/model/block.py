@@ -4,7 +4,7 @@ from einops import repeat
 from torch import nn
 from transformer_lens.hook_points import HookPoint
 
-from sudoku_interp.model.attention import Attention, Bias, Heads, Part
+from sudoku_interp.model.attention import PARTS, Attention, Bias, Heads, Part
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.layers import MLP, LayerNorm, Stream
 
@@ -34,7 +34,7 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(cfg.dropout)
 
     def project(
-        self, resid: Stream, parts: tuple[Part, ...] = ("q", "k", "v"), fused: bool = False
+        self, resid: Stream, parts: tuple[Part, ...] = PARTS, fused: bool = False
     ) -> list[Heads]:
         pre_norm = self.cfg.norm == "pre"
         if fused or not self.cfg.use_split_qkv_input:
@@ -51,7 +51,7 @@ class Block(nn.Module):
     def finish(
         self, resid: Stream, q: Heads, k: Heads, v: Heads, bias: Bias | None, fused: bool = False
     ) -> Stream:
-        """Attend from the positions of `resid` and `q` to all of `k` and `v`, then apply the MLP."""
+        """Attend from the positions of `resid` and `q` to all of `k` and `v`, then run the MLP."""
         pre_norm = self.cfg.norm == "pre"
         resid = resid + self.hook_attn_out(self.dropout(self.attn(q, k, v, bias, fused)))
         resid = self.hook_resid_mid(resid if pre_norm else self.ln1(resid, fused))

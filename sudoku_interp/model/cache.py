@@ -30,7 +30,7 @@ class SudokuCache(ActivationCache):
         cfg = self.model.cfg
         return bool(cfg.final_norm if layer in (None, -1, cfg.n_layers) else cfg.norm == "pre")
 
-    def apply_ln_to_stack(  # type: ignore[override]
+    def apply_ln_to_stack(
         self,
         residual_stack: Stack,
         layer: int | None = None,
@@ -48,7 +48,7 @@ class SudokuCache(ActivationCache):
         cut = batch_slice if isinstance(batch_slice, Slice) else Slice(batch_slice)
         return cut.apply(residual_stack, dim=1) if batched else residual_stack
 
-    def stack_neuron_results(  # type: ignore[override]
+    def stack_neuron_results(
         self,
         layer: int,
         pos_slice: Any = None,
@@ -70,12 +70,12 @@ class SudokuCache(ActivationCache):
 class PostNormCache(SudokuCache):
     """Under post-norm the stream is no plain sum: every later norm rescales what a component wrote.
 
-    With its cached scale a norm is linear apart from its shift. So each component is carried through
-    the later norms, and the shifts form a component of their own. Norm `2 * layer` follows that
-    layer's attention, and norm `2 * layer + 1` its MLP.
+    With its cached scale a norm is linear apart from its shift. So each component is carried
+    through the later norms, and the shifts form a component of their own. Norm `2 * layer` follows
+    that layer's attention, and norm `2 * layer + 1` its MLP.
     """
 
-    def decompose_resid(  # type: ignore[override]
+    def decompose_resid(
         self,
         layer: int | None = None,
         mlp_input: bool = False,
@@ -95,7 +95,7 @@ class PostNormCache(SudokuCache):
             stack, labels = torch.cat([stack, self._shifts(end, pos)]), [*labels, "norm_bias"]
         return self._deliver(stack, labels, end, pos, apply_ln, return_labels)
 
-    def decompose_resid_labels(  # type: ignore[override]
+    def decompose_resid_labels(
         self,
         layer: int | None = None,
         mlp_input: bool = False,
@@ -104,7 +104,7 @@ class PostNormCache(SudokuCache):
     ) -> Any:
         return self.decompose_resid(layer, mlp_input, mode, False, 0, incl_embeds, True)[1]
 
-    def stack_head_results(  # type: ignore[override]
+    def stack_head_results(
         self,
         layer: int = -1,
         return_labels: bool = False,
@@ -116,7 +116,7 @@ class PostNormCache(SudokuCache):
         stack, labels = self._carry([self._heads(n, pos) for n in range(0, end, 2)], end, pos)
         return self._deliver(stack, labels, end, pos, apply_ln, return_labels, incl_remainder)
 
-    def stack_neuron_results(  # type: ignore[override]
+    def stack_neuron_results(
         self,
         layer: int,
         pos_slice: Any = None,
@@ -134,7 +134,7 @@ class PostNormCache(SudokuCache):
             stack, labels, end, pos, apply_ln, return_labels, incl_remainder, project_output_onto
         )
 
-    def get_full_resid_decomposition(  # type: ignore[override]
+    def get_full_resid_decomposition(
         self,
         layer: int | None = None,
         mlp_input: bool = False,

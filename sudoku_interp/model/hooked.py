@@ -12,6 +12,7 @@ from transformer_lens.hook_points import HookPoint
 from transformer_lens.utilities import Slice
 
 from sudoku_interp.errors import InputError, check_choice, check_int
+from sudoku_interp.model.attention import PARTS
 from sudoku_interp.model.cache import PostNormCache, SudokuCache
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.devices import Device, resolve_device
@@ -55,8 +56,8 @@ class HookedSudokuTransformer(Network):
     ) -> Self:
         """Load a shipped model (seed 0 by default), a run folder or a checkpoint, in eval mode.
 
-        `fold_ln` moves the scale and shift of each norm that feeds weights alone into those weights.
-        The logits do not change.
+        `fold_ln` moves the scale and shift of each norm that feeds weights alone into those
+        weights. The logits do not change.
         """
         path, target = locate(name_or_path, seed, recipe), resolve_device(device)
         checkpoint = read_checkpoint(path)
@@ -83,7 +84,7 @@ class HookedSudokuTransformer(Network):
     def _fold_norms(self) -> None:
         if self.cfg.norm == "pre":
             for _, block in self.each_block():
-                block.ln1.fold_into(*map(block.attn.weights, ("q", "k", "v")))
+                block.ln1.fold_into(*map(block.attn.weights, PARTS))
                 block.ln2.fold_into((block.mlp.W_in, block.mlp.b_in))
         if isinstance(self.ln_final, LayerNorm):
             self.ln_final.fold_into((self.W_U, self.b_U))
@@ -98,7 +99,7 @@ class HookedSudokuTransformer(Network):
         return torch.as_tensor(np.concatenate(padded), device=self.device)
 
     def to_str_tokens(self, source: AnyProblems | Tensor) -> Any:
-        """Labels such as "r2c1=3" and "<SOS>": a list for one sequence, a list of lists for several."""
+        """Labels such as "r2c1=3" and "<SOS>": a list, or for several sequences a list of lists."""
         tokens = torch.atleast_2d(source) if isinstance(source, Tensor) else self.to_tokens(source)
         if tokens.shape[1] < N_CELLS:
             raise InputError(f"a sequence starts with {N_CELLS} cells; got {tokens.shape[1]} ids.")
@@ -114,7 +115,7 @@ class HookedSudokuTransformer(Network):
     @overload
     def solve(self, problems: Problems | Sequence[Problem]) -> list[Reply]: ...
     def solve(self, problems: AnyProblems) -> Reply | list[Reply]:
-        """Complete each prompt greedily. A Naked Single's cells are supplied. Hooks are honoured."""
+        """Complete each prompt greedily, honouring hooks. A Naked Single's cells are supplied."""
         singles = [problem for batch in batches(problems) for problem in batch]
         replies: dict[int, Reply] = {}
         for form in {problem.batch.format for problem in singles}:

@@ -74,7 +74,7 @@ class Network(HookedRootModule):
         return self.hook_text_embed(F.embedding(text, self.embed.W_E))
 
     def text_bias(self, ids: PositionIds, n_queries: int) -> Bias:
-        """The mask and position bias from the last `n_queries` text tokens to the whole sequence."""
+        """The mask and position bias from the last `n_queries` text tokens to every token."""
         length = ids.shape[1]
         order = torch.arange(length, device=ids.device)
         bias = self.positions.bias(ids[:, length - n_queries :], ids)

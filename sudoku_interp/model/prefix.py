@@ -1,6 +1,7 @@
 """Run a grid once, then any texts after it, reusing keys and values.
 
-This path fuses attention and shows hook points only part of a sequence, so it refuses a hooked model.
+This path fuses attention and shows hook points only part of a sequence, so it refuses a hooked
+model.
 """
 
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ class Prefix:
         ids: PositionIds,
         read: Int[Tensor, "read"] | slice = slice(None),
     ) -> tuple[Logits, "Prefix"]:
-        """Logits at the new positions in `read`, and the longer prefix. `ids` covers all text so far."""
+        """Logits at the new positions in `read`, and the longer prefix. `ids` spans all text."""
         model, new = self.model, text.shape[1]
         embed = model.embed_text(text)
         resid = embed + model.positions.embed(ids[:, -new:]).to(embed.dtype)

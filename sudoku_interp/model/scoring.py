@@ -73,7 +73,7 @@ def generated_sets(
 def puzzle_sets(
     condition: Condition, puzzles: Sequence[Grid], n: int, seed: int = 0
 ) -> dict[str, Problems]:
-    """The Hidden Singles that these grids hold: up to `n` a group, at most half of them each answer."""
+    """The Hidden Singles that these grids hold: up to `n` a set, and half of that an answer."""
     n, rng = check_int("the number of problems", n, 1), make_rng(seed)
     grids = stack_grids(puzzles)
     if len(grids) > max(n, _MOST_GRIDS):
@@ -112,7 +112,7 @@ def stack_grids(puzzles: Sequence[Grid]) -> np.ndarray:
 
 def score_sets(model: Network, sets: dict[str, Problems]) -> Scores:
     """Accuracy on each set, and on its parts: "within/yes", "held_out/digit 4" and so on."""
-    scores = {}
+    scores: Scores = {}
     for name, problems in sets.items():
         final, whole = mark_model(model, problems)
         parts = {name: np.ones(len(problems), dtype=bool)}

@@ -42,7 +42,8 @@ def find_shipped(name: str, recipe: str | None = None) -> list[Shipped]:
     if not matching:
         shipped = sorted({f"{m.provenance.condition.name} ({m.recipe})" for m in shipped_models()})
         raise InputError(
-            f"no {name} model with the {recipe!r} recipe is shipped. Shipped: {', '.join(shipped)}. "
+            f"no {name} model with the {recipe!r} recipe is shipped. "
+            f"Shipped: {', '.join(shipped)}. "
             f"`sudoku-interp train {name} --out DIR` trains one."
         )
     newest = max(matching, key=lambda model: (len(model.recipe), model.recipe)).recipe

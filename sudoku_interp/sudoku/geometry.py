@@ -1,4 +1,4 @@
-"""The 6x6 board. Arrays index cells from 0 in reading order; people name them (row, column) from 1."""
+"""The 6x6 board. Arrays index cells from 0 in reading order; a `Cell` counts from 1."""
 
 from typing import Literal
 

@@ -31,7 +31,8 @@ class Grid:
     """A 6x6 Sudoku grid, with boxes of 2 rows by 3 columns and no repeat in any house.
 
     Build one from 36 or 6x6 values (a list, array or tensor, with 0 or None for an empty cell), or
-    from text with `Grid.parse`. `transpose` swaps rows and columns first, for grids with tall boxes.
+    from text with `Grid.parse`. `transpose` swaps rows and columns first, for grids with tall
+    boxes.
     """
 
     values: tuple[int, ...]

@@ -13,10 +13,10 @@ from sudoku_interp.tasks.batch import Problems
 def audit_shortcuts(problems: Problems) -> dict[str, float]:
     """The final-answer accuracy of three shortcuts. Chance is 0.5 on a balanced set.
 
-    `majority` always gives the commoner answer. `digit_blind` never reads the prompt's digit: it says
-    yes if some digit has the goal as its only place. `counts` is a logistic regression on the number
-    of clues, of copies of the digit and of empty cells in the house, fitted on the first half of the
-    problems and scored on the second.
+    `majority` always gives the commoner answer. `digit_blind` never reads the prompt's digit: it
+    says yes if some digit has the goal as its only place. `counts` is a logistic regression on the
+    number of clues, of copies of the digit and of empty cells in the house, fitted on the first
+    half of the problems and scored on the second.
     """
     problems = Problems.of(problems)
     if problems.format.task != "hidden_single" or len(problems) < 4:

@@ -102,9 +102,9 @@ class Problems:
         if self.format.task == "naked_single":
             return self.line_answers[:, -1]
         if self.format.task == "hidden_single":
-            return ~self.line_answers.any(axis=1)
+            return self.line_answers.sum(axis=1) == 0
         held = np.take_along_axis(self.grids, self.cells, axis=1)
-        return ((held > 0) & (held != self.digits[:, None])).all(axis=1)
+        return np.asarray(((held > 0) & (held != self.digits[:, None])).all(axis=1))
 
     @cached_property
     def text(self) -> Int[np.ndarray, "n text"]:
@@ -145,7 +145,7 @@ class Problems:
 def batches(problems: Problem | Problems | Sequence[Problem | Problems]) -> list[Problems]:
     """One batch for each item given."""
     items = problems if isinstance(problems, list | tuple) else [problems]
-    found = [getattr(item, "batch", item) for item in items]
+    found: list[Any] = [getattr(item, "batch", item) for item in items]
     for item in found:
         if not isinstance(item, Problems):
             raise InputError(

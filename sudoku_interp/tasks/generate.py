@@ -48,8 +48,8 @@ def hidden_singles(
     """Hidden Singles in adjacent pairs: one grid, goal and house, with a "yes" and a "no" digit.
 
     Pairing makes it useless to guess the candidate from the grid. Pairs are found with any digits
-    and then renamed into `scope`, so trained and held-out digits meet equally hard problems. A scope
-    of one digit renames each half of a pair on its own.
+    and then renamed into `scope`, so trained and held-out digits meet equally hard problems. A
+    scope of one digit renames each half of a pair on its own.
     """
     n, scope, rng = check_int("the number of problems", n, 1), scope or Scope(), make_rng(seed)
     n_pairs = -(-n // 2)
@@ -110,7 +110,7 @@ def _rename(
 
 def _full_house_slots(grids: Grids) -> tuple[Bool[np.ndarray, "n 108"], Bool[np.ndarray, "n 108"]]:
     """For each (house, goal), whether it is a full house and whether it is an unfinished one."""
-    askable = rules.candidates(grids).any(axis=2)[:, None]
+    askable = np.expand_dims(rules.candidates(grids).any(axis=2), 1)
     full = (grids[:, HOUSEMATES] > 0).all(axis=3)
     return (askable & full).reshape(len(grids), -1), (askable & ~full).reshape(len(grids), -1)
 
@@ -140,7 +140,7 @@ def full_houses(
     wrong_digit_share: float = 0,
     clues: tuple[int, int] = CLUES,
 ) -> Problems:
-    """Full Houses, half of them "yes". Every grid has a full house, so its clues give nothing away."""
+    """Full Houses, half of them "yes". Every grid has one, so its clues give nothing away."""
     n, rng = check_int("the number of problems", n, 1), make_rng(seed)
     rounds: list[Grids] = []
     while (total := sum(map(len, rounds))) < n:

@@ -136,7 +136,7 @@ class FullHouse(_GoalProblem):
 
 @dataclass(frozen=True)
 class NakedSingle(Problem):
-    """Can each of one to five `cells` contain `digit`? The padded layout aligns with a Hidden Single."""
+    """Can each of one to five `cells` contain `digit`? Padding aligns with a Hidden Single."""
 
     grid: Grid
     digit: int

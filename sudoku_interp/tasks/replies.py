@@ -21,7 +21,7 @@ Texts = Int[np.ndarray, "n max_text"]
 
 
 def final_answers(form: Format, texts: Texts) -> Int[np.ndarray, "n"]:
-    """1 for yes, 0 for no, and -1 for a reply that does not have the words and shape of its task."""
+    """1 for yes, 0 for no, and -1 for a reply that lacks the words and shape of its task."""
     answers = np.full(len(texts), -1)
     shapes = [form]
     if form.task == "hidden_single":

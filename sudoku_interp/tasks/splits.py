@@ -42,7 +42,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class Split:
-    """What is held out: nothing, the goal `rows` or candidate `digits` in `values`, or `columns`."""
+    """What is held out: nothing, the goal rows or candidate digits in `values`, or columns."""
 
     kind: Literal["all", "rows", "columns", "digits"] = "all"
     values: tuple[int, ...] = ()

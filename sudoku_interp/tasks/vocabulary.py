@@ -1,4 +1,4 @@
-"""Token ids. Ids 0 to 6 are a cell's content (0 is empty); words follow. Checkpoints rely on the order."""
+"""Token ids: a cell's content (0 is empty) and then the words. Checkpoints rely on the order."""
 
 from collections.abc import Iterable, Sequence
 

@@ -40,7 +40,7 @@ def training_sets(condition: Condition, recipe: Recipe, seed: int) -> dict[str, 
 
 
 class TaskData:
-    """One task's problems on the device. A batch depends only on the seed and the update's number."""
+    """One task's problems on the device. A batch depends only on the seed and the update."""
 
     def __init__(self, problems: Problems, recipe: Recipe, seed: int, device: torch.device) -> None:
         form = problems.format

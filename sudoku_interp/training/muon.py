@@ -29,7 +29,7 @@ def orthogonalise(x: Float[Tensor, "n rows columns"]) -> Float[Tensor, "n rows c
 
 
 def _input_first(name: str, weight: Tensor) -> Tensor:
-    """A view whose leading axes are the weight's inputs, and whose trailing axes are its outputs."""
+    """A view with the weight's input axes first and its output axes last."""
     return weight.transpose(0, 1) if name.endswith(("W_Q", "W_K", "W_V")) else weight
 
 

@@ -23,7 +23,7 @@ class Recipe:
     batch_size: int
     #: Whether each grid of a batch carries one text of every task, so that it is computed once.
     shared_grids: bool
-    #: Sizes of the data sets. With shared grids, each subtask has one problem for each Hidden Single.
+    #: Sizes of the data sets. With shared grids, each subtask has one problem a Hidden Single.
     hidden_singles: int
     hidden_singles_alone: int
     subtask_problems: int

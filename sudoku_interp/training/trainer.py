@@ -110,7 +110,9 @@ class Trainer:
             name: summarise(*mark_model(self.model, p)) for name, p in self.validation.items()
         }
         self.model.train()
-        losses = {task: torch.stack(values).mean().item() for task, values in self._losses.items()}
+        losses = {
+            task: torch.stack(values).mean().item() for task, values in sorted(self._losses.items())
+        }
         if not np.isfinite(list(losses.values())).all():
             raise FloatingPointError(f"the loss is not finite at update {self.done}: {losses}.")
         self._losses = {}

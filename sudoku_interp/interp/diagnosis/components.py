@@ -92,7 +92,7 @@ def confirm_components(
     every_line: Sides,
     rng: np.random.Generator,
 ) -> dict[str, Any]:
-    """Recovery on fresh twins: together, alone, in reverse, on all lines, and against random sets."""
+    """Recovery on fresh twins: together, alone, in reverse, on all lines, and against chance."""
     twins, puzzles = first_line[0], first_line[0].puzzles
     naked, gap = naked_twins(model, twins), twin_gap(model, *first_line)
     controls = random_sets(chosen, _components(sweep), rng)

@@ -34,7 +34,7 @@ def listed(items: list[str]) -> str:
 
 
 def write_finding(report: Entry) -> list[str]:
-    """One paragraph on accuracy, then for each case that falls one on attention and one on repair."""
+    """A paragraph on accuracy, then two for each case that falls: attention, and repair."""
     paragraphs = [_accuracy(report)]
     for case in report["cases"] if report["verdict"] != "not learned" else []:
         if case["falls"] and case.get("attention"):
@@ -64,7 +64,8 @@ def _accuracy(report: Entry) -> str:
     if verdict == "nothing held out":
         return f"{text} Nothing was held out of its training, so no failure was found."
     if verdict == "no failure":
-        return f"{text} No failure found: a failure is a fall of {cases.FAILING_DROP * 100:.0f} points or more."
+        points = f"{cases.FAILING_DROP * 100:.0f} points"
+        return f"{text} No failure found: a failure is a fall of {points} or more."
     falling = [case for case in report["cases"] if case["falls"]]
     if not falling:
         return f"{text} There are too few held-out problems here to say whether it fails."
@@ -89,7 +90,8 @@ def _target(role: str) -> str:
 def _loss(entry: Entry) -> str:
     change = entry["change"]
     return (
-        f"L{entry['layer']}H{entry['head']} gives {_target(entry['to'])} {entry['held_out']:.0%} of its "
+        f"L{entry['layer']}H{entry['head']} gives {_target(entry['to'])} "
+        f"{entry['held_out']:.0%} of its "
         f"attention, against {entry['within']:.0%} within distribution "
         f"(a loss of {-100 * change['high']:.0f} to {-100 * change['low']:.0f} points)"
     )
@@ -128,8 +130,8 @@ def _repair(repair: Entry) -> str:
         text += f" Over all five lines it recovers {percent(repair['recovery_on_all_lines'])}."
     if strangers := repair["with_strangers"]:
         text += (
-            f" With donors on unrelated grids, the share of problems with every answer right goes from "
-            f"{strangers['before']['value']:.0%} to {percent(strangers['after'])}."
+            " With donors on unrelated grids, the share of problems with every answer right "
+            f"goes from {strangers['before']['value']:.0%} to {percent(strangers['after'])}."
         )
     if repair["verdict"] == "localised":
         return f"{text} The failure is localised."

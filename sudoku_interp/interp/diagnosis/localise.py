@@ -40,8 +40,8 @@ def localise(
 ) -> Diagnosis:
     """Find where a model's accuracy falls, where its attention strays, and what repairs it.
 
-    `n_twins` is the size of each patching sweep, and the other samples scale with it. The default is
-    32, and fewer for a larger model on a CPU. `progress` is told each step as it starts.
+    `n_twins` is the size of each patching sweep, and the other samples scale with it. The default
+    is 32, and fewer for a larger model on a CPU. `progress` is told each step as it starts.
     """
     model.require_eval("localise")
     if n_twins is None:

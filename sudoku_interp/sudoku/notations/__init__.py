@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -13,6 +14,10 @@ from sudoku_interp.sudoku.notations.nested import grids_in_json
 #: Room for about half a million grids, one to a line.
 MAX_BYTES = 20_000_000
 
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_PLAIN = {**_FULL_WIDTH, 0xFEFF: None, 0x200B: None, 0xA0: " ", 0x2026: "..."}
+_FENCE = re.compile(r"(?m)^```\w*")
+_COMMENT_LINE = re.compile(r"(?m)^[ \t]*(#|//).*")
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -23,8 +28,8 @@ _BOMS = (
 
 def parse_grids(text: str, *, transpose: bool = False) -> list[Grid]:
     """Every grid in a text."""
-    text = text.replace("\ufeff", "").rstrip("\x1a")
-    found = grids_in_json(text)
+    text = _FENCE.sub("", text.translate(_PLAIN).rstrip("\x1a"))
+    found = grids_in_json(_COMMENT_LINE.sub("", text))
     grids = []
     for place, cells in grids_in_lines(text) if found is None else found:
         try:

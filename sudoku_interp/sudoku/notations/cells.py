@@ -27,7 +27,7 @@ def value_of(field: str) -> Value:
     field = field.strip()
     if not field or field.lower() in (*BLANKS, "null", "none", "nan", "na", "n/a"):
         return 0
-    whole = re.fullmatch(r"0*([0-9]{1,3})(?:[.,]0+)?", field)
+    whole = re.fullmatch(r"0*([0-9]{1,3})(?:[.,]0+)?(?:[eE]\+?0+)?", field)
     return int(whole[1]) if whole else field
 
 

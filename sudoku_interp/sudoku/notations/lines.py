@@ -18,7 +18,7 @@ from sudoku_interp.sudoku.notations.cells import (
 )
 from sudoku_interp.sudoku.notations.rows import Row, boxed_cells, grids_in_rows
 
-_PLAIN = str.maketrans({**dict.fromkeys("│┃║¦!", "|"), "\xa0": " ", "\u200b": "", "…": "..."})
+_BARS = str.maketrans(dict.fromkeys("│┃║¦", "|"))
 _COMMENT = re.compile(r"(^|\s)(#|//).*")
 _RULE = re.compile(r"[\s|+:*.'=\u2500-\u257f-]*")
 _WORDY = re.compile(r"[^\W\d_xX]")
@@ -33,7 +33,7 @@ class _Column:
 
 
 def grids_in_lines(text: str) -> Iterator[tuple[str, list[Value]]]:
-    lines = text.translate(_PLAIN).splitlines()
+    lines = text.translate(_BARS).splitlines()
     dash_is_blank = any(re.fullmatch(r"(?=.*-)(?=.*[1-9])[\s|1-9-]*", line) for line in lines)
     runs: list[list[Row]] = [[]]
     column = None
@@ -129,6 +129,10 @@ def _the_puzzle(grids: list[list[Value]]) -> list[Value]:
 
 def _is_title(line: str) -> bool:
     """Words, as opposed to cells with a slip among them."""
+    delimiter = _delimiter(line)
+    fields = _fields(line, delimiter) if delimiter else []
+    if len(fields) == SIZE and isinstance(value_of(fields[0]), int):
+        return False
     marks = re.sub(r"(?i)\b(null|none|nan|na|n/a)\b|[\s,;|]", "", line)
     letters = len(_WORDY.findall(marks))
     is_date = bool(re.fullmatch(r"\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}", marks))
@@ -141,7 +145,7 @@ def _cells_in(line: str) -> list[Value]:
     if delimiter := _delimiter(line):
         fields = _fields(line, delimiter)
         written = [field for field in fields if field]
-        if len(fields) == SIZE + 1 and not fields[-1] and len(written) == SIZE:
+        if len(fields) == N_CELLS + 1 and len(written) == N_CELLS:
             fields = written
         is_packed = any(len(field) >= SIZE for field in written) and all(
             map(is_cell, "".join(written).replace(" ", ""))
@@ -150,9 +154,9 @@ def _cells_in(line: str) -> list[Value]:
             return [value_of(field) for field in fields]
     marks = re.sub(r"[\s,;|/\[\]\"]", "", line)
     spaced = re.sub(r"[|\[\]]", " ", line).split()
-    if len(spaced) in (SIZE, N_CELLS) and len(marks) != N_CELLS:
-        if all(isinstance(value_of(word), int) and len(word) < SIZE - 1 for word in spaced):
-            return [value_of(word) for word in spaced]
+    are_numbers = all(isinstance(value_of(word), int) and len(word) < SIZE - 1 for word in spaced)
+    if are_numbers and len(spaced) in (SIZE, N_CELLS) and len(marks) != N_CELLS:
+        return [value_of(word) for word in spaced]
     return [value_of(character) for character in marks]
 
 

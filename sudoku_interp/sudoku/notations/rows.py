@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.sudoku.geometry import SIZE
@@ -44,16 +44,13 @@ def boxed_cells(line: str) -> str | None:
 
 
 def grids_in_rows(runs: list[list[Row]]) -> Iterator[tuple[str, list[Value]]]:
-    """Cut runs of adjacent rows into grids. Blank lines may also part a grid's bands or rows."""
+    """Cut runs of adjacent rows into grids. Short runs join up if they make exactly six rows."""
     pending: list[Row] = []
-    band = 0
-    for run in filter(None, runs):
-        if pending and len(run) != band:
-            break
-        pending, band = pending + run, len(run)
-        if len(pending) >= SIZE or SIZE % band:
+    for run in runs:
+        if pending and len(pending) + len(run) > SIZE:
             yield from _cut(pending)
             pending = []
+        pending += run
     if pending:
         yield from _cut(pending)
 
@@ -62,7 +59,7 @@ def _cut(rows: list[Row]) -> Iterator[tuple[str, list[Value]]]:
     if all(row.may_be_spacer for row in rows) and len(rows) != SIZE:
         return
     rows = _six_wide(rows)
-    # readings[i] counts the ways to read rows[i:], up to two; taken[i] says how the first one starts.
+    # readings[i] counts the ways to read rows[i:], up to two; taken[i] is whether a grid starts.
     readings, taken = [0] * len(rows) + [1], [False] * len(rows)
     for i in reversed(range(len(rows))):
         block = rows[i : i + SIZE]
@@ -90,10 +87,20 @@ def _cut(rows: list[Row]) -> Iterator[tuple[str, list[Value]]]:
         i += SIZE if taken[i] else 1
 
 
+def _end_in_separators(rows: list[Row]) -> bool:
+    """Whether a seventh, empty cell is the spare one, rather than a margin or an index."""
+    if not rows or any(row.cells[SIZE:] != [0] for row in rows):
+        return False
+    first = [row.cells[0] for row in rows[:SIZE]]
+    return any(first) and first not in (list(range(SIZE)), list(range(1, SIZE + 1)))
+
+
 def _six_wide(rows: list[Row]) -> list[Row]:
     filled = [row for row in rows if not row.may_be_spacer]
     if len(filled) >= 5 and all(len(row.cells) == 9 for row in rows) and len(rows) % 9 == 0:
         raise InputError(f"line {rows[0].line}: this is a 9x9 grid; only 6x6 grids can be read.")
+    if _end_in_separators(filled):
+        return _six_wide([replace(row, cells=row.cells[:SIZE]) for row in rows])
     for row in filled:
         if len(row.cells) != SIZE:
             raise InputError(
