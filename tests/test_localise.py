@@ -10,6 +10,7 @@ import sudoku_interp as si
 from sudoku_interp import Grid, InputError, Site
 from sudoku_interp.interp.diagnosis.cases import Case
 from sudoku_interp.interp.diagnosis.components import random_sets
+from sudoku_interp.interp.diagnosis.finding import describe_component
 from sudoku_interp.interp.diagnosis.sources import make_sources
 from sudoku_interp.storage.shipped import most_failing
 
@@ -36,7 +37,7 @@ def test_it_finds_the_failing_digit_and_measures_a_repair(failing, diagnosis):
     assert 1 <= len(repair["components"]) <= 3
     assert repair["recovery"]["low"] < repair["recovery"]["value"] < repair["recovery"]["high"]
     assert repair["recovery"]["value"] > np.median(repair["random_sets"]["recoveries"]) + 0.1
-    assert all(part["name"] in diagnosis.finding for part in repair["components"])
+    assert all(describe_component(part) in diagnosis.finding for part in repair["components"])
 
 
 def test_the_finding_follows_the_model_when_its_heads_are_renumbered(diagnosis):

@@ -65,6 +65,19 @@ def _many(result: AttentionResult, layers: list[int], heads: list[int]) -> Figur
     return figure
 
 
+def plot_shift(within: AttentionResult, held_out: AttentionResult) -> Figure:
+    before, after = (result.by_role().mean(axis=-1) for result in (within, held_out))
+    labels = style.head_labels(range(before.shape[0]), before.shape[1])
+    seen = np.flatnonzero(before.max(axis=(0, 1)) > 0)
+    change = (after - before).reshape(len(labels), -1)[:, seen]
+    figure, limit = style.new_figure(7.4, 1.8 + 0.2 * len(labels)), max(0.25, np.abs(change).max())
+    axes, names = figure.subplots(), [within.role_names[index] for index in seen]
+    image = style.heat_map(axes, change, labels, names, cmap=style.SIGNED, vmin=-limit, vmax=limit)
+    axes.set_title(f"Attention from {within.role}: held out minus within distribution", size=10)
+    figure.colorbar(image, ax=axes, pad=0.01)
+    return figure
+
+
 def _to_corner(cells: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n 36"]:
     """For each cell, an order of the board that puts it first and keeps every house together."""
 

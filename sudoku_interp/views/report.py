@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from sudoku_interp.interp.attention import AttentionResult
 from sudoku_interp.interp.diagnosis.finding import percent
 from sudoku_interp.interp.diagnosis.report import Diagnosis
+from sudoku_interp.views.attention import plot_shift
 from sudoku_interp.views.repair import plot_repair
 from sudoku_interp.views.style import figure_html
 
@@ -32,5 +33,6 @@ def render_report(diagnosis: Diagnosis) -> str:
         results=diagnosis.results,
         picture=_picture,
         plot_repair=plot_repair,
+        plot_shift=plot_shift,
         widget=widget,
     )

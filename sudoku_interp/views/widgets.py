@@ -32,4 +32,6 @@ def attention_widget(
     )
     # Its own display calls the network, and its offline source leaves the first div open.
     source = view.local_src.replace('"/>', '"></div>', 1)
-    return Widget(f'<div style="background:white;color:black;overflow:auto">{source}</div>')
+    return Widget(
+        f'<div style="background:white;color:black;overflow:auto;max-width:860px">{source}</div>'
+    )

@@ -17,7 +17,11 @@ _TARGETS = {
     "blocker": "the blocker",
     "queried_cell": "the queried cell",
     "goal_cell": "the goal cell",
+    "question": "the word can_contain",
+    "readout": "the read-out",
+    "row": "the line's row number",
 }
+_PARTS = {"z": "output", "q": "query", "k": "key", "v": "value", "pattern": "attention pattern"}
 
 
 def percent(estimate: Estimate, places: int = 0) -> str:
@@ -87,29 +91,29 @@ def _target(role: str) -> str:
     return _TARGETS.get(role, f"the {role} token")
 
 
-def _loss(entry: Entry) -> str:
-    change = entry["change"]
-    return (
-        f"L{entry['layer']}H{entry['head']} gives {_target(entry['to'])} "
-        f"{entry['held_out']:.0%} of its "
-        f"attention, against {entry['within']:.0%} within distribution "
-        f"(a loss of {-100 * change['high']:.0f} to {-100 * change['low']:.0f} points)"
+def describe_component(part: Entry) -> str:
+    """Such as "L1H3's key at the prompt's digit"."""
+    if part["kind"] == "mlp_out":
+        return f"layer {part['layer']}'s MLP at {_target(part['role'])}"
+    return f"L{part['layer']}H{part['head']}'s {_PARTS[part['kind']]} at {_target(part['role'])}"
+
+
+def _loss(head: Entry) -> str | None:
+    loss, gain = head["loss"], head["gain"]
+    if not loss["clear"] or loss["change"]["value"] > 0:
+        return None
+    text = (
+        f"L{head['layer']}H{head['head']}'s attention to {_target(loss['to'])} falls from "
+        f"{loss['within']:.0%} to {loss['held_out']:.0%} "
+        f"(by {-100 * loss['change']['high']:.0f} to {-100 * loss['change']['low']:.0f} points)"
     )
+    turns = gain["clear"] and gain["change"]["value"] > 0
+    return f"{text}, and goes most to {_target(gain['to'])}." if turns else f"{text}."
 
 
 def _attention(shift: Entry) -> str:
-    def is_loss(entry: Entry) -> bool:
-        return bool(entry["clear"] and entry["change"]["value"] < 0)
-
-    text = "no head clearly loses sight of the blocker."
-    if is_loss(shift["blocker"]):
-        text = f"at the read-out, {_loss(shift['blocker'])}"
-        if shift["instead"]["clear"] and shift["instead"]["change"]["value"] > 0:
-            text += f", and turns most to {_target(shift['instead']['to'])}"
-        text += "."
-    if is_loss(shift["other_loss"]):
-        text += f" {_loss(shift['other_loss'])}."
-    return text
+    first = _loss(shift["blocker"]) or "no head clearly loses sight of the blocker."
+    return " ".join(filter(None, [f"from the read-out, {first}", *map(_loss, shift["others"])]))
 
 
 def _repair(repair: Entry) -> str:
@@ -119,9 +123,9 @@ def _repair(repair: Entry) -> str:
             f"the gap in what the model knows of the blocker is {gap['value']:.1f} logits "
             f"({gap['low']:.1f} to {gap['high']:.1f}), too little to take shares of. Inconclusive."
         )
-    random = repair["random_sets"]
+    random, parts = repair["random_sets"], list(map(describe_component, repair["components"]))
     text = (
-        f"patching {listed([part['name'] for part in repair['components']])} from a Naked Single "
+        f"patching {listed(parts)} from a Naked Single "
         f"recovers {percent(repair['recovery'])} of the {gap['value']:.1f}-logit gap on "
         f"{repair['n']} fresh twins, leakage aside, and beats {random['beaten']:.0%} of "
         f"{len(random['recoveries'])} random sets."

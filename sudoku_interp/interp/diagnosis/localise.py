@@ -12,7 +12,7 @@ from sudoku_interp.interp.diagnosis import components
 from sudoku_interp.interp.diagnosis.cases import LEARNED, Case, cases_of
 from sudoku_interp.interp.diagnosis.finding import write_finding
 from sudoku_interp.interp.diagnosis.report import Diagnosis
-from sudoku_interp.interp.diagnosis.shift import attention_shift
+from sudoku_interp.interp.diagnosis.shift import attention_shift, on_blocker
 from sudoku_interp.interp.diagnosis.sources import make_sources
 from sudoku_interp.interp.evaluation import condition_of, evaluate
 from sudoku_interp.interp.patch_result import PatchResult
@@ -24,6 +24,7 @@ from sudoku_interp.interp.twins import NoTwinsError
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.scoring import WITHIN, stack_grids
 from sudoku_interp.sudoku.grid import Grid
+from sudoku_interp.tasks.batch import Problems
 
 #: Twins in a sweep, and problems in a test set, for a model of the `fast` recipe's size.
 _TWINS, _PROBLEMS, _USUAL_WEIGHTS = 32, 2000, 420_000
@@ -161,16 +162,19 @@ class _Study:
             self.results["attention"] = attention_patterns(self.model, problems)
             return
         if worst is None:
-            twins = source.twins(4 * self.n, None, None)
+            twins, shown = source.twins(4 * self.n, None, None), 0
             self.results["attention"] = attention_patterns(self.model, twins)
         else:
             twins, within = worst.twins(source, 4 * self.n, None)
-            self.results["attention-within"] = attention_patterns(self.model, within[0])
-            self.results["attention-held-out"] = attention_patterns(self.model, twins)
-        # The twin with the median answer, so that the picture is neither a best nor a worst case.
-        shown: Any = self.results["attention-held-out" if worst else "attention"]
-        median = int(np.argsort(shown.logit_difference)[len(twins) // 2])
-        self.results["figure-2"] = figure_2(self.model, twins[median])
+            # The trained digits take turns, so that each problem appears once.
+            turns = np.arange(len(twins)) % len(within) * len(twins) + np.arange(len(twins))
+            mixed = Problems.of([side.blocked for side in within])[turns]
+            trained = attention_patterns(self.model, mixed, line=within[0].line)
+            held_out = attention_patterns(self.model, twins)
+            self.results |= {"attention": trained, "attention-held-out": held_out}
+            lost = on_blocker(trained) - on_blocker(held_out)
+            shown = int(np.argsort(lost)[int(0.9 * len(lost))]) if worst.digit else 0
+        self.results["figure-2"] = figure_2(self.model, twins[shown])
 
     def _shift(self, case: Case) -> dict[str, Any]:
         choose = case.twins(self.sources.choose, 2 * self.n, None)

@@ -1,10 +1,12 @@
 """How attention from the read-out differs between held-out problems and trained ones."""
 
-from typing import Any
+import operator
+from typing import Any, SupportsIndex
 
 import numpy as np
+from jaxtyping import Float
 
-from sudoku_interp.interp.attention import attention_patterns
+from sudoku_interp.interp.attention import AttentionResult, attention_patterns
 from sudoku_interp.interp.roles import CELL_ROLES
 from sudoku_interp.interp.statistics import as_estimate, mean_interval
 from sudoku_interp.interp.twins import Twins
@@ -16,6 +18,12 @@ LEAST_SHIFT = 0.05
 
 Sides = tuple[Twins, list[Twins]]
 _BLOCKER = CELL_ROLES.index("blocker")
+_OTHER_HEADS = 2
+
+
+def on_blocker(result: AttentionResult) -> Float[np.ndarray, "n"]:
+    """The paper's measure: the last layer's maximum over heads, at the blocker."""
+    return np.sum(result.on_cells() * (result.key_roles[:, :N_CELLS] == _BLOCKER), axis=1)
 
 
 class _Contrast:
@@ -26,9 +34,7 @@ class _Contrast:
         self.names, self.puzzles = results[0].role_names, held_out.puzzles
         #: For each result, attention by layer, head, role and problem.
         self.by_role = np.stack([result.by_role() for result in results])
-        self.paper = np.stack(
-            [(r.on_cells() * (r.key_roles[:, :N_CELLS] == _BLOCKER)).sum(axis=1) for r in results]
-        )
+        self.paper = np.stack([on_blocker(result) for result in results])
 
     @property
     def change(self) -> np.ndarray:
@@ -44,9 +50,14 @@ class _Contrast:
             "clear": abs(change["value"]) >= LEAST_SHIFT and change["low"] * change["high"] > 0,
         }
 
-    def describe(self, layer: int, head: int, role: int) -> dict[str, Any]:
-        measured = self.compare(self.by_role[:, layer, head, role])
-        return {"layer": int(layer), "head": int(head), "to": self.names[role], **measured}
+    def describe(
+        self, layer: int, head: int, lost: SupportsIndex, gained: SupportsIndex
+    ) -> dict[str, Any]:
+        loss, gain = (
+            {"to": self.names[role], **self.compare(self.by_role[:, layer, head, role])}
+            for role in map(operator.index, (lost, gained))
+        )
+        return {"layer": layer, "head": head, "loss": loss, "gain": gain}
 
 
 def attention_shift(
@@ -54,13 +65,22 @@ def attention_shift(
 ) -> dict[str, Any]:
     """Pick the largest losses of attention on `choose`, and measure them on `confirm`."""
     change, fresh = _Contrast(model, *choose).change, _Contrast(model, *confirm)
-    layer, head = map(int, np.unravel_index(change[..., _BLOCKER].argmin(), change.shape[:2]))
-    others = change.copy()
-    others[..., _BLOCKER] = others[layer, head] = 0
+    first = _least(change[..., _BLOCKER])
+    # Each other head's largest loss, then the heads where that is largest.
+    losses, roles = change.min(axis=-1), change.argmin(axis=-1)
+    losses[first] = np.inf
+    others = []
+    for _ in range(min(_OTHER_HEADS, losses.size - 1)):
+        head = _least(losses)
+        others.append(fresh.describe(*head, roles[head], change[head].argmax()))
+        losses[head] = np.inf
     return {
         "n": len(confirm[0]),
         "last_layer_maximum_on_blocker": fresh.compare(fresh.paper),
-        "blocker": fresh.describe(layer, head, _BLOCKER),
-        "instead": fresh.describe(layer, head, int(change[layer, head].argmax())),
-        "other_loss": fresh.describe(*map(int, np.unravel_index(others.argmin(), others.shape))),
+        "blocker": fresh.describe(*first, _BLOCKER, change[first].argmax()),
+        "others": others,
     }
+
+
+def _least(values: Float[np.ndarray, "layer head"]) -> tuple[int, int]:
+    return divmod(int(values.argmin()), values.shape[1])
