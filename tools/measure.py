@@ -1,0 +1,90 @@
+"""Measure the figures in docs/results.md again, into results/. Pause other jobs first."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pandas as pd
+import torch
+
+import sudoku_interp as si
+
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "results"
+
+
+def write(name: str, content: object) -> None:
+    (RESULTS / name).parent.mkdir(exist_ok=True)
+    (RESULTS / name).write_text(json.dumps(content, indent=1) + "\n")
+
+
+def hardware() -> dict[str, object]:
+    info = Path("/proc/cpuinfo")
+    names = (
+        [line for line in info.read_text().splitlines() if "model name" in line]
+        if info.exists()
+        else []
+    )
+    processor = names[0].partition(": ")[2] if names else platform.processor()
+    return {"processor": processor, "cores": os.cpu_count(), "torch": torch.__version__}
+
+
+def data() -> None:
+    start = time.perf_counter()
+    problems = si.hidden_singles(
+        110_000, si.CONDITIONS["digits-unpadded"].split.trained, pool="train"
+    )
+    n_tokens = problems.tokens.size
+    seconds = round(time.perf_counter() - start, 1)
+    content = {"problems": len(problems), "tokens": n_tokens, "seconds": seconds, **hardware()}
+    write("data.json", {**content, "audit": si.audit_shortcuts(problems)})
+
+
+def solo(puzzles: Path) -> None:
+    grids, frames = si.read_grids(puzzles), []
+    for shipped in si.shipped_models():
+        model = si.HookedSudokuTransformer.from_pretrained(shipped.path, device="cpu")
+        frame = si.evaluate(model, grids).to_frame()
+        frame.insert(0, "model", shipped.path.stem)
+        frames.append(frame)
+    pd.concat(frames).to_csv(RESULTS / "solo.csv", index=False, float_format="%.4f")
+
+
+def localise(puzzles: Path) -> None:
+    """Run the command itself, so that its time includes imports and the report."""
+    jobs = {shipped.path.stem: [str(shipped.path)] for shipped in si.shipped_models()}
+    jobs |= {"default": [], "default-solo": ["--puzzles", str(puzzles)]}
+    seconds = {}
+    for name, arguments in jobs.items():
+        with TemporaryDirectory() as out:
+            command = [sys.executable, "-m", "sudoku_interp", "localise", "--device", "cpu"]
+            start = time.perf_counter()
+            subprocess.run([*command, *arguments, "--out", out], check=True)
+            seconds[name] = round(time.perf_counter() - start)
+            diagnosis = si.Diagnosis.load(out)
+        if name == "default":
+            diagnosis.results["figure-2"].plot().savefig(ROOT / "docs" / "figure-2.png", dpi=110)
+        else:
+            (RESULTS / "localise").mkdir(exist_ok=True)
+            lines = [f" {json.dumps(k)}: {json.dumps(v)}" for k, v in diagnosis.report.items()]
+            (RESULTS / "localise" / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    write("localise/seconds.json", {**hardware(), "seconds": seconds})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["data", "solo", "localise"])
+    parser.add_argument("--puzzles", type=Path, help="the Solo puzzles, for solo and localise")
+    args = parser.parse_args()
+    if args.part == "data":
+        data()
+    elif args.puzzles is None:
+        parser.error(f"{args.part} needs --puzzles")
+    else:
+        {"solo": solo, "localise": localise}[args.part](args.puzzles)
