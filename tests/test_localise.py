@@ -11,6 +11,7 @@ from sudoku_interp import Grid, InputError, Site
 from sudoku_interp.interp.diagnosis.cases import Case
 from sudoku_interp.interp.diagnosis.components import random_sets
 from sudoku_interp.interp.diagnosis.finding import describe_component
+from sudoku_interp.interp.diagnosis.mistakes import first_mistakes
 from sudoku_interp.interp.diagnosis.sources import make_sources
 from sudoku_interp.storage.shipped import most_failing
 
@@ -135,6 +136,33 @@ def test_the_rule_for_failing(held_out, n, naked, falls, fails):
     }
     entry = Case(si.Split("digits", (4,)), 4).accuracy(scores)
     assert (entry["falls"], entry["fails"]) == (falls, fails)
+
+
+@pytest.mark.parametrize(
+    ("role", "word", "kind"),
+    [
+        ("line2.row_word", "box", "a fixed word"),
+        ("solution", "3", "the final answer"),
+        ("line3.readout", "no", "a line's row or column number"),
+    ],
+)
+def test_a_planted_mistake_is_found_where_it_was_planted(role, word, kind):
+    model, problems = (
+        si.HookedSudokuTransformer.from_pretrained("digits-unpadded"),
+        si.hidden_singles(6, si.Scope(digits=(1,))),
+    )
+
+    def plant(module, inputs, logits):
+        if logits.shape[1] == 36 + problems.format.position(role):
+            logits[:, -1, model.to_single_token(word)] += 1000
+
+    model.unembed.register_forward_hook(plant)
+    found = first_mistakes(model, problems)
+    assert (found["by_role"], found["by_kind"], found["mostly_elsewhere"]) == (
+        {role: 6},
+        {kind: 6},
+        True,
+    )
 
 
 def test_random_sets_match_size_and_layers(model):

@@ -7,6 +7,7 @@ from sudoku_interp.interp.diagnosis.sources import Source
 from sudoku_interp.interp.statistics import proportion_interval
 from sudoku_interp.interp.twins import Twins
 from sudoku_interp.model.scoring import HELD_OUT, WITHIN, Scores
+from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.splits import Split
 
 #: A case fails when its whole-sequence accuracy is this far below that within distribution,
@@ -43,6 +44,11 @@ class Case:
         held_out = source.twins(n, self.split.held_out, line)
         within = source.twins(len(held_out), self.split.trained, line)
         return held_out[: len(within)], [within]
+
+    def problems(self, source: Source, n: int, steps: bool = True) -> Problems:
+        if self.digit:
+            return source.problems(n, None, steps).with_digit(self.digit)
+        return source.problems(n, self.split.held_out, steps)
 
     def accuracy(self, scores: Scores) -> dict[str, Any] | None:
         part = f"/digit {self.digit}" if self.digit else ""

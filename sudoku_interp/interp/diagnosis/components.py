@@ -105,12 +105,7 @@ def confirm_components(
     spread = every_line[0]
     on_all = _repair(patch_twins(model, naked_twins(model, spread), spread, [chosen]))[0]
     reverse = patch_twins(model, twins, naked, [chosen]).effect[0, 0]
-    verdict = "inconclusive"
-    if recovery:
-        is_local = recovery["value"] >= LOCALISED and beaten >= BEATS_RANDOM
-        verdict = "localised" if is_local else "distributed"
     return {
-        "verdict": verdict,
         "n": len(twins),
         "twin_difference": {
             "held_out": float(result.recipient.mean()),
@@ -133,10 +128,19 @@ def confirm_components(
     }
 
 
+def verdict(repair: dict[str, Any]) -> str:
+    if not repair["recovery"]:
+        return "inconclusive"
+    beats_chance = repair["random_sets"]["beaten"] >= BEATS_RANDOM
+    return (
+        "localised" if repair["recovery"]["value"] >= LOCALISED and beats_chance else "distributed"
+    )
+
+
 def accuracy_with_strangers(
     model: HookedSudokuTransformer, chosen: Group, problems: Problems, rng: np.random.Generator
 ) -> dict[str, Any] | None:
-    """How often every yes and no is right, with and without the patch at all five lines.
+    """How often every number and answer is right, with and without the patch at all five lines.
 
     Each donor asks about the same digit and cells on an unrelated grid, so it cannot carry the
     answer. None where a component lies in a line, and the model's Naked Singles have too few lines.
@@ -156,14 +160,16 @@ def accuracy_with_strangers(
         problems.digits,
         problems.cells[:, : condition.naked_lines],
     )
-    verdicts = N_CELLS + np.flatnonzero(problems.format.verdicts)
+    # Fixed words are left out: a donor was never trained to predict them, so a patch spoils them.
+    varies = np.array([word is None for _, word in problems.format.slots])
+    written = N_CELLS + np.flatnonzero(problems.format.generated & varies)
     marks = []
     for at in chunks(len(problems)):
         pairs = Pairs(donors[at], problems[at])
-        patcher = Patcher(model, pairs, set(group), np.tile(verdicts - 1, (len(pairs), 1)))
+        patcher = Patcher(model, pairs, set(group), np.tile(written - 1, (len(pairs), 1)))
         said = (
             torch.stack([patcher.baseline.logits, patcher.run(group)]).argmax(dim=-1).cpu().numpy()
         )
-        marks.append((said == pairs.recipient.tokens[:, verdicts]).all(axis=-1))
+        marks.append((said == pairs.recipient.tokens[:, written]).all(axis=-1))
     before, after = (proportion_interval(float(m.mean()), len(m)) for m in np.concatenate(marks, 1))
     return {"n": len(problems), "before": before, "after": after}

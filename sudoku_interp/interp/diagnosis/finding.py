@@ -41,10 +41,12 @@ def write_finding(report: Entry) -> list[str]:
     """A paragraph on accuracy, then two for each case that falls: attention, and repair."""
     paragraphs = [_accuracy(report)]
     for case in report["cases"] if report["verdict"] != "not learned" else []:
+        if case["falls"] and case.get("mistakes") and case["mistakes"]["wrong"]:
+            paragraphs[0] += f" {_mistakes(case['name'], case['mistakes'])}"
         if case["falls"] and case.get("attention"):
             paragraphs.append(f"Attention, {case['name']}: {_attention(case['attention'])}")
         if case["falls"] and case.get("repair"):
-            paragraphs.append(f"Repair, {case['name']}: {_repair(case['repair'])}")
+            paragraphs.append(f"Repair, {case['name']}: {_repair(case['repair'], case['verdict'])}")
     reasons: dict[str, list[str]] = {}
     for entry in report["skipped"]:
         reasons.setdefault(entry["reason"], []).append(entry["probe"])
@@ -87,6 +89,11 @@ def _accuracy(report: Entry) -> str:
     )
 
 
+def _mistakes(name: str, mistakes: Entry) -> str:
+    kind, count = next(iter(mistakes["by_kind"].items()))
+    return f"On {name}, {count} of {mistakes['wrong']} wrong replies first go wrong at {kind}."
+
+
 def _target(role: str) -> str:
     return _TARGETS.get(role, f"the {role} token")
 
@@ -116,7 +123,7 @@ def _attention(shift: Entry) -> str:
     return " ".join(filter(None, [f"from the read-out, {first}", *map(_loss, shift["others"])]))
 
 
-def _repair(repair: Entry) -> str:
+def _repair(repair: Entry, verdict: str) -> str:
     gap = repair["gap"]
     if not repair["recovery"]:
         return (
@@ -134,10 +141,15 @@ def _repair(repair: Entry) -> str:
         text += f" Over all five lines it recovers {percent(repair['recovery_on_all_lines'])}."
     if strangers := repair["with_strangers"]:
         text += (
-            " With donors on unrelated grids, the share of problems with every answer right "
+            " With donors on unrelated grids, the share with every number and answer right "
             f"goes from {strangers['before']['value']:.0%} to {percent(strangers['after'])}."
         )
-    if repair["verdict"] == "localised":
+    if verdict == "not localised":
+        return (
+            f"{text} But that gap is in the yes or no, and most mistakes lie elsewhere, "
+            "so the failure is not localised."
+        )
+    if verdict == "localised":
         return f"{text} The failure is localised."
     return (
         f"{text} That misses the rule ({components.LOCALISED:.0%} from at most "

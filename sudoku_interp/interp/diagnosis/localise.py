@@ -11,6 +11,7 @@ from sudoku_interp.interp.attention import attention_patterns, figure_2
 from sudoku_interp.interp.diagnosis import components
 from sudoku_interp.interp.diagnosis.cases import LEARNED, Case, cases_of
 from sudoku_interp.interp.diagnosis.finding import write_finding
+from sudoku_interp.interp.diagnosis.mistakes import first_mistakes
 from sudoku_interp.interp.diagnosis.report import Diagnosis
 from sudoku_interp.interp.diagnosis.shift import attention_shift, on_blocker
 from sudoku_interp.interp.diagnosis.sources import make_sources
@@ -85,6 +86,11 @@ class _Study:
         falling = [case for case in cases if is_learned and found[case]["falls"]]
         worst = cases[0] if cases else None
 
+        for case in falling:
+            problems = case.problems(self.sources.confirm, 10 * self.n, self.condition.stepwise)
+            found[case]["mistakes"] = (
+                first_mistakes(self.model, problems) if len(problems) else None
+            )
         self._try("attention on twins", partial(self._pictures, worst))
         for case in falling or cases[:1] if self.condition.stepwise else []:
             found[case]["attention"] = self._try(
@@ -151,13 +157,16 @@ class _Study:
         if not falling:
             is_open = not cases or any(case["too_few_problems"] for case in cases)
             return "inconclusive" if is_open else "no failure"
-        verdicts = {(case.get("repair") or {}).get("verdict", "not localised") for case in falling}
+        for case in falling:
+            applies = case.get("repair") and not (case["mistakes"] or {}).get("mostly_elsewhere")
+            case["verdict"] = components.verdict(case["repair"]) if applies else "not localised"
+        verdicts = {case["verdict"] for case in falling}
         return verdicts.pop() if len(verdicts) == 1 else "mixed"
 
     def _pictures(self, worst: Case | None) -> None:
         source = self.sources.confirm
         if not self.condition.stepwise:
-            problems = source.problems(4 * self.n, steps=False)
+            problems = source.problems(4 * self.n, None, steps=False)
             self.results["figure-2"] = figure_2(self.model, problems[0])
             self.results["attention"] = attention_patterns(self.model, problems)
             return
@@ -191,16 +200,12 @@ class _Study:
             return None
         if sweep.gap[0].mean() < 0 or not is_clear(sweep.gap[0], sweep.puzzles):
             gap = as_estimate(mean_interval(sweep.gap[0], sweep.puzzles))
-            return {"verdict": "inconclusive", "gap": gap, "recovery": None}
+            return {"gap": gap, "recovery": None}
         rng = np.random.default_rng((self.seed, 12))
         chosen = components.choose_components(model, sweep, sides)
         fresh = [case.twins(confirm, 3 * self.n, line) for line in (1, None)]
         entry = components.confirm_components(model, chosen, sweep, fresh[0], fresh[1], rng)
-        problems = confirm.problems(12 * self.n)
-        if case.digit:
-            problems = problems.with_digit(case.digit)
-        elif scope := case.split.held_out:
-            problems = problems[scope.contains(problems)]
+        problems = case.problems(confirm, 10 * self.n)
         entry["with_strangers"] = components.accuracy_with_strangers(model, chosen, problems, rng)
         return entry
 
@@ -214,7 +219,9 @@ class _Study:
         return entries
 
     def _rotation(self) -> dict[str, Any]:
-        problems = self.sources.confirm.problems(self.n + self.n // 2, self.condition.stepwise)
+        problems = self.sources.confirm.problems(
+            self.n + self.n // 2, None, self.condition.stepwise
+        )
         if len(problems) < 2:
             raise NoTwinsError("these grids hold fewer than two Hidden Single questions.")
         result = self.results["rotation"] = digit_rotation(self.model, problems, seed=self.seed)

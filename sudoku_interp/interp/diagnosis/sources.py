@@ -23,12 +23,12 @@ class Source:
     def twins(self, n: int, scope: Scope | None, line: int | None) -> Twins:
         return make_twins(n, scope, line=line, puzzles=self.puzzles, seed=(*self.seed, line or 0))
 
-    def problems(self, n: int, steps: bool = True) -> Problems:
+    def problems(self, n: int, scope: Scope | None, steps: bool) -> Problems:
         if self.puzzles is None:
-            return hidden_singles(n, seed=self.seed, steps=steps)
+            return hidden_singles(n, scope, seed=self.seed, steps=steps)
         rng, grids = make_rng(self.seed), stack_grids(self.puzzles)
         every = every_hidden_single(grids[rng.permutation(len(grids))[: 4 * n]], steps=steps)
-        return balanced(every, n, rng)
+        return balanced(every[(scope or Scope()).contains(every)], n, rng)
 
 
 @dataclass(frozen=True)
