@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-all lint setup
+.PHONY: demo test test-all lint bench bench-quick setup
 
 demo: $(READY)
 	$(BIN)/sudoku-interp localise
@@ -20,7 +20,17 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+bench-quick: $(VENV)/.bench
+	$(BIN)/python benchmarks/run.py --quick
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/run.py --out results/benchmarks.json
+
 setup: $(READY)
+
+$(VENV)/.bench: $(READY)
+	$(BIN)/pip install --quiet -c constraints.txt --editable ".[bench]"
+	touch $@
 
 # torch goes in first and alone, so that pip takes the pinned build before anything asks for a newer one.
 $(READY): pyproject.toml constraints.txt

@@ -18,9 +18,12 @@ if TYPE_CHECKING:
     from sudoku_interp.interp.diagnosis.localise import localise
     from sudoku_interp.interp.diagnosis.report import Diagnosis
     from sudoku_interp.interp.evaluation import Evaluation, evaluate
+    from sudoku_interp.interp.memory import memory_budget
     from sudoku_interp.interp.pairs import Pairs
     from sudoku_interp.interp.patch_result import PatchResult
     from sudoku_interp.interp.patching import patch, patch_twins, twin_difference
+    from sudoku_interp.interp.path_result import PathResult
+    from sudoku_interp.interp.paths import attribute_paths, patch_paths
     from sudoku_interp.interp.rotation import RotationResult, digit_rotation
     from sudoku_interp.interp.sites import Site, make_sites
     from sudoku_interp.interp.transfer import patch_layouts, patch_naked_into_hidden
@@ -65,6 +68,9 @@ _MODULES = {
     "interp.patch_result": ("PatchResult",),
     "interp.patching": ("patch", "patch_twins", "twin_difference"),
     "interp.transfer": ("patch_layouts", "patch_naked_into_hidden"),
+    "interp.paths": ("attribute_paths", "patch_paths"),
+    "interp.path_result": ("PathResult",),
+    "interp.memory": ("memory_budget",),
     "interp.rotation": ("RotationResult", "digit_rotation"),
     "interp.diagnosis.report": ("Diagnosis",),
     "interp.diagnosis.localise": ("localise",),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import ARCHITECTURES, GRID, tiny_model
-from torch import nn
+from plain import torch_encoder
 from torch.testing import assert_close
 
 import sudoku_interp as si
@@ -13,35 +13,6 @@ from sudoku_interp.tasks.vocabulary import PAD, word_id
 
 PROBLEM = HiddenSingle(GRID, (1, 2), 3, "row")
 every_architecture = pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
-
-
-def torch_encoder(model):
-    cfg = model.cfg
-    layer = nn.TransformerEncoderLayer(
-        cfg.d_model, cfg.n_heads, cfg.d_mlp, 0.0, batch_first=True, norm_first=cfg.norm == "pre"
-    )
-    final = nn.LayerNorm(cfg.d_model) if cfg.final_norm else None
-    encoder = nn.TransformerEncoder(layer, cfg.n_layers, final, enable_nested_tensor=False)
-    state = {"norm.weight": model.ln_final.w, "norm.bias": model.ln_final.b} if final else {}
-    for index, block in enumerate(model.blocks):
-        attn, mlp = block.attn, block.mlp
-        weights = {
-            "self_attn.in_proj_weight": torch.cat([attn.W_Q, attn.W_K, attn.W_V]).mT.flatten(0, 1),
-            "self_attn.in_proj_bias": torch.cat([attn.b_Q, attn.b_K, attn.b_V]).flatten(),
-            "self_attn.out_proj.weight": attn.W_O.flatten(0, 1).T,
-            "self_attn.out_proj.bias": attn.b_O,
-            "linear1.weight": mlp.W_in.T,
-            "linear1.bias": mlp.b_in,
-            "linear2.weight": mlp.W_out.T,
-            "linear2.bias": mlp.b_out,
-            "norm1.weight": block.ln1.w,
-            "norm1.bias": block.ln1.b,
-            "norm2.weight": block.ln2.w,
-            "norm2.bias": block.ln2.b,
-        }
-        state |= {f"layers.{index}.{name}": weight for name, weight in weights.items()}
-    encoder.load_state_dict(state)
-    return encoder
 
 
 @pytest.mark.parametrize("final_norm", [True, False])

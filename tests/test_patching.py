@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 import sudoku_interp as si
 from sudoku_interp import InputError, Pairs, Site
 from sudoku_interp.interp import engine, statistics
+from sudoku_interp.interp.memory import chunks
 from sudoku_interp.interp.roles import CELL_ROLES, cell_roles
 from sudoku_interp.interp.sites import HEAD_KINDS, STREAM_KINDS
 from sudoku_interp.tasks.vocabulary import NO, YES
@@ -26,6 +27,8 @@ ROLES = [
     "readout",
     "eos",
 ]
+# The last donor equals its recipient in most places, which the engine skips.
+DONORS = [TWINS.with_digit(2).as_naked_singles(lines=lines) for lines in (1, 5)] + [TWINS]
 
 
 @st.composite
@@ -61,22 +64,26 @@ def with_plain_hooks(model, pairs, group):
 
 
 @pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
-@settings(max_examples=30)
-@given(group=st.lists(sites(), min_size=1, max_size=3), lines=st.sampled_from([1, 5]))
-def test_the_engine_equals_plain_hooks(norm, positions, group, lines):
-    model, donor = tiny_model(norm, positions), TWINS.with_digit(2).as_naked_singles(lines=lines)
+@settings(max_examples=45)
+@given(group=st.lists(sites(), min_size=1, max_size=3), donor=st.sampled_from(DONORS))
+def test_the_engine_equals_plain_hooks(norm, positions, group, donor):
+    model = tiny_model(norm, positions)
     pairs = Pairs(donor.free, TWINS.blocked, TWINS.line, donor.line)
-    result = si.patch(model, pairs, [group])
-    patched = result.effect[0, 0] + result.recipient[0]
+    # The first patch shows that none leaves anything behind for the next.
+    result = si.patch(model, pairs, [Site("resid_pre", 1, "row"), group])
+    patched = result.effect[0, 1] + result.recipient[0]
     assert_allclose(patched, with_plain_hooks(model, pairs, group), atol=1e-4)
 
 
-def test_chunks_and_a_users_hooks_change_nothing(model, monkeypatch):
+def test_chunks_and_a_users_hooks_change_nothing(model):
     pairs = Pairs(TWINS.blocked.rotate(1), TWINS.free, TWINS.line)
     sweep = si.make_sites(model, ["candidate", "blocker"])
     expected = si.patch(model, pairs, sweep).effect
-    monkeypatch.setattr(engine, "CHUNK", 2)
-    assert_allclose(si.patch(model, pairs, sweep).effect, expected, atol=1e-4)
+    with si.memory_budget(0.002):
+        assert len(chunks(model, len(pairs))) == 3
+        assert_allclose(si.patch(model, pairs, sweep).effect, expected, atol=1e-4)
+    with si.memory_budget(1e-6), pytest.raises(InputError, match="over the memory budget"):
+        si.patch(model, pairs, sweep)
     shapes = set()
     model.add_hook("blocks.2.hook_resid_post", lambda value, hook: shapes.add(value.shape[1]))
     assert_allclose(si.patch(model, pairs, sweep).effect, expected, atol=1e-4)
@@ -120,6 +127,20 @@ def test_tokens_are_matched_by_role(model):
     notes = " ".join(si.patch(model, pairs, Site("pattern", 0, "readout")).notes)
     assert "Only the recipient has: task, goal_word" in notes
     assert "rescales" in notes
+
+
+def test_a_sweep_of_every_token_at_every_read_out(model):
+    pairs = Pairs(TWINS.blocked.rotate(1), TWINS.free)
+    sweep = si.make_sites(model, pairs.token_roles, "mlp_out")
+    assert len(sweep) == 3 * 76
+    lines = [
+        si.patch(model, Pairs(pairs.donor, pairs.recipient, line), sweep) for line in range(1, 6)
+    ]
+    together = si.patch(model, pairs, sweep, all_lines=True)
+    assert_allclose(together.effect, np.mean([r.effect for r in lines], axis=0), atol=1e-4)
+    assert_allclose(together.donor, np.mean([r.donor for r in lines], axis=0), atol=1e-4)
+    with pytest.raises(InputError, match="same lines"):
+        si.patch(model, Pairs(DONORS[0].free, TWINS.free), all_lines=True)
 
 
 def test_a_custom_metric(model):

@@ -74,6 +74,7 @@ RESULTS = {
     "group patching": lambda m: si.patch(
         m, si.Pairs(PROBLEM.rotate(), PROBLEM), [si.make_sites(m, "row")]
     ),
+    "paths": lambda m: si.patch_paths(m, si.Pairs(PROBLEM.rotate(), PROBLEM)),
     "rotation": lambda m: si.digit_rotation(m, si.naked_singles(2)),
 }
 

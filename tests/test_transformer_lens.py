@@ -101,6 +101,14 @@ def test_its_direct_path_patching_runs_under_pre_norm():
     expected = model.run_with_hooks(tokens, fwd_hooks=[(Site("v", 1).hook, put)])
     close(found[1, 0], expected[0, -1, NO].detach())
 
+    def metric(logits):
+        return (logits[:, 51, NO] - logits[:, 51, YES]).mean()
+
+    found = patching.get_act_patch_direct_path(model, tokens, *caches, metric, 0, 1, "k", False)
+    pairs = si.Pairs(PROBLEMS[::-1], PROBLEMS)
+    ours = si.patch_paths(model, pairs, Site("z", 0, head=1), Site("k", 1, head=0))
+    close(found[1, 0], torch.tensor(ours.effect[0] + ours.recipient).mean())
+
 
 @pytest.mark.parametrize(
     ("layer", "mlp_input"), [(0, False), (0, True), (2, False), (2, True), (3, False)]

@@ -13,8 +13,9 @@ from jaxtyping import Float, Int
 
 from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.interp import roles, statistics
-from sudoku_interp.interp.engine import activations, chunks, logit_difference
+from sudoku_interp.interp.engine import activations, logit_difference
 from sudoku_interp.interp.evaluation import condition_of
+from sudoku_interp.interp.memory import chunks
 from sudoku_interp.interp.result import Result
 from sudoku_interp.interp.roles import CELL_ROLES, Line
 from sudoku_interp.interp.sites import hook_name
@@ -179,7 +180,7 @@ def _attend(
     tokens, read = problems.tokens, roles.text_positions(form, lines, roles.readout_role(form))
     hooks = [hook_name("pattern", layer) for layer in range(model.cfg.n_layers)]
     weights, differences = [], []
-    for at in chunks(len(problems)):
+    for at in chunks(model, len(problems)):
         logits, cache = activations(model, tokens[at], hooks)
         patterns = torch.stack([cache[hook] for hook in hooks], dim=1).float()
         shares = torch.as_tensor(mask[at] / mask[at].sum(axis=1, keepdims=True)).to(patterns)

@@ -16,16 +16,9 @@ from sudoku_interp.model.layers import Stream
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.vocabulary import NO, YES
 
-#: How many sequences run at once. Their cached activations take about 1 MB each at width 128.
-CHUNK = 128
-
 Flags = Bool[np.ndarray, "pos"]
 ReadLogits = Float[Tensor, "batch read d_vocab"]
 _BEFORE_ATTENTION = ("resid_pre", "q", "k", "v")
-
-
-def chunks(n: int) -> list[slice]:
-    return [slice(start, start + CHUNK) for start in range(0, n, CHUNK)]
 
 
 def logit_difference(logits: Float[Tensor, "*lead d_vocab"]) -> Float[Tensor, "*lead"]:
@@ -56,13 +49,20 @@ class Edit:
 
     site: Site
     where: Bool[Tensor, "#batch pos"]
-    #: `where` for any sequence of the batch, kept on the host so that planning waits for no device.
+    #: Where the edit changes any sequence, kept on the host so that planning waits for no device.
     anywhere: Flags
     value: Float[Tensor, "#batch pos ..."]
 
     @classmethod
-    def of(cls, site: Site, where: Bool[np.ndarray, "#batch pos"], value: Tensor) -> "Edit":
-        anywhere = np.asarray(where.any(axis=0))
+    def of(
+        cls,
+        site: Site,
+        where: Bool[np.ndarray, "#batch pos"],
+        value: Tensor,
+        differs: Flags | bool = True,
+    ) -> "Edit":
+        """`differs` marks the positions at which `value` is not what the baseline has already."""
+        anywhere = np.asarray(where.any(axis=0) & differs)
         return cls(site, torch.as_tensor(where, device=value.device), anywhere, value)
 
     def apply(self, activation: Tensor, at: Tensor | slice) -> Tensor:
@@ -89,6 +89,7 @@ class Baseline:
         model: HookedSudokuTransformer,
         tokens: Int[np.ndarray, "batch pos"],
         read: Int[np.ndarray, "batch read"],
+        also: Iterable[str] = (),
     ) -> None:
         self.model, self.length = model, int(read.max()) + 1
         self.tokens = torch.as_tensor(tokens[:, : self.length], device=model.device)
@@ -96,10 +97,12 @@ class Baseline:
         self.is_read = np.isin(np.arange(self.length), read)
         self.read_rank = torch.as_tensor((self.is_read.cumsum() - 1)[read], device=model.device)
         layers = range(model.cfg.n_layers)
-        names = [hook_name(kind, layer) for kind in ("resid_pre", "k", "v") for layer in layers]
+        names = [hook_name(kind, layer) for kind in _BEFORE_ATTENTION for layer in layers]
         self.last = hook_name("resid_post", layers[-1])
-        logits, self.cache = activations(model, tokens[:, : self.length], [*names, self.last])
-        self.logits = _pick(logits, self.read)
+        logits, self.cache = activations(
+            model, tokens[:, : self.length], [*names, self.last, *also]
+        )
+        self.logits = pick(logits, self.read)
         self.bias = model.full_bias(model.position_ids(self.tokens))
         # A user's hooks expect whole sequences, so they get plain forward passes.
         self.plain = model.is_hooked()
@@ -108,7 +111,7 @@ class Baseline:
     def rerun(self, edits: Sequence[Edit]) -> ReadLogits:
         if self.plain:
             with self._hooked(edits, slice(None)):
-                return _pick(self.model(self.tokens), self.read)
+                return pick(self.model(self.tokens), self.read)
         changed, resid = np.zeros(self.length, dtype=bool), None
         for layer, block in self.model.each_block():
             here = [edit for edit in edits if edit.site.layer == layer]
@@ -117,7 +120,7 @@ class Baseline:
         if not changed.any():
             return self.logits
         final = self._merged(self.cache[self.last], self.is_read, changed, resid)
-        return _pick(self.model.unembed(self.model.ln_final(final, fused=True)), self.read_rank)
+        return pick(self.model.unembed(self.model.ln_final(final, fused=True)), self.read_rank)
 
     def _rerun_block(
         self, layer: int, block: Block, edits: list[Edit], changed: Flags, resid: Stream | None
@@ -145,17 +148,28 @@ class Baseline:
         span = moved | queries
         x = self._merged(self.cache[hook_name("resid_pre", layer)], span, changed, resid)
         x = apply("resid_pre", x, self._index(span))
-        k, v = self.cache[hook_name("k", layer)], self.cache[hook_name("v", layer)]
-        if moved.any():
-            fresh_k, fresh_v = block.project(x[:, self._index(moved[span])], ("k", "v"), fused=True)
-            k, v = k.clone(), v.clone()
-            k[:, self._index(moved)], v[:, self._index(moved)] = fresh_k, fresh_v
-        k, v = apply("k", k, slice(None)), apply("v", v, slice(None))
-
+        fresh = (
+            block.project(x[:, self._index(moved[span])], ("k", "v"), True) if moved.any() else []
+        )
         x, at = x[:, self._index(queries[span])], self._index(queries)
-        q = apply("q", block.project(x, ("q",), fused=True)[0], at)
+        q, renewed = self.cache[hook_name("q", layer)][:, at], (queries & moved)[queries]
+        if renewed.all():
+            (q,) = block.project(x, ("q",), fused=True)
+        elif renewed.any():
+            q, index = q.clone(), self._index(renewed)
+            q[:, index] = block.project(x[:, index], ("q",), fused=True)[0]
+        q = apply("q", q, at)
         fused = not any(edit.site.kind == "pattern" for edit in edits)
-        with self._hooked([edit for edit in edits if edit.site.kind not in _BEFORE_ATTENTION], at):
+        with self._hooked([e for e in edits if e.site.kind not in _BEFORE_ATTENTION], at) as stack:
+            k, v = (self.cache[hook_name(kind, layer)] for kind in ("k", "v"))
+            if moved.all():
+                (k, v), fresh = fresh, []
+            # A few new keys are cheaper to write into the cache and take out again than to copy it.
+            for cached, new in zip((k, v), fresh, strict=False):
+                index = self._index(moved)
+                stack.callback(cached.__setitem__, (slice(None), index), cached[:, index].clone())
+                cached[:, index] = new
+            k, v = apply("k", k, slice(None)), apply("v", v, slice(None))
             return queries, block.finish(x, q, k, v, self.bias[:, :, at], fused)
 
     def _index(self, flags: Flags) -> Tensor | slice:
@@ -166,9 +180,12 @@ class Baseline:
 
     def _merged(self, cached: Stream, span: Flags, changed: Flags, resid: Stream | None) -> Stream:
         """The stream at `span`, which includes `changed`."""
+        if resid is None:
+            return cached[:, self._index(span)]
+        if changed[span].all():
+            return resid
         merged = cached[:, self._index(span)].clone()
-        if resid is not None:
-            merged[:, self._index(changed[span])] = resid
+        merged[:, self._index(changed[span])] = resid
         return merged
 
     def _hooked(self, edits: Sequence[Edit], at: Tensor | slice) -> ExitStack:
@@ -182,5 +199,5 @@ class Baseline:
         return stack
 
 
-def _pick(logits: Float[Tensor, "batch pos d_vocab"], at: Int[Tensor, "batch read"]) -> ReadLogits:
+def pick(logits: Float[Tensor, "batch pos d_vocab"], at: Int[Tensor, "batch read"]) -> ReadLogits:
     return logits.take_along_dim(at[..., None], dim=1)

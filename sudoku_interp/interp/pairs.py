@@ -59,6 +59,16 @@ class Pairs:
         form = self.recipient.format
         return roles.text_positions(form, self.line, roles.readout_role(form))
 
+    def readouts(self, all_lines: bool = False) -> Int[np.ndarray, "n read"]:
+        """Where each recipient is measured: at its line's read-out, or at every line's."""
+        form = self.recipient.format
+        if not all_lines or not form.lines:
+            return self.readout[:, None]
+        every = N_CELLS + form.line_positions("readout")
+        if (self.source[:, every] < 0).any():
+            raise InputError("all_lines needs donors with the same lines as their recipients.")
+        return np.tile(every, (len(self), 1))
+
     @cached_property
     def source(self) -> Int[np.ndarray, "n pos"]:
         """For each recipient token, the position of its counterpart in the donor, or -1."""
@@ -83,19 +93,19 @@ class Pairs:
             roles.cell_roles(self.donor, self.donor_line),
         )
 
-    def _mask(self, role: str) -> Bool[np.ndarray, "n pos"]:
+    def tokens_with(self, role: str) -> Bool[np.ndarray, "n pos"]:
         return roles.role_mask(self.recipient.format, self.line, self._cell_roles, role)
 
     def where(self, role: str) -> Bool[np.ndarray, "n pos"]:
         """The recipient tokens with this role that have a counterpart."""
-        return self._mask(role) & (self.source >= 0)
+        return self.tokens_with(role) & (self.source >= 0)
 
-    def check_role(self, role: str) -> None:
-        if not self._mask(role).any():
+    def check_role(self, role: str, needs_donor: bool = True) -> None:
+        if not self.tokens_with(role).any():
             raise InputError(
                 f"no token of these pairs has the role {role!r}, so nothing would be patched."
             )
-        if not self.where(role).any():
+        if needs_donor and not self.where(role).any():
             raise InputError(
                 f"the role {role!r} has no counterpart in the donor. Shared roles: "
                 f"{', '.join(self.shared_roles)}."
@@ -108,6 +118,13 @@ class Pairs:
         end = mine.position("line1.row_word" if mine.lines else "solution")
         line = LINE_ROLES[: LINE_ROLES.index("readout") + 1] if mine.lines else ()
         return [*(role for role in mine.roles[:end] if role in theirs.roles), *line]
+
+    @property
+    def token_roles(self) -> list[str]:
+        """A role for each single token that both sides have: "r1c1" to "r6c6", then the words."""
+        matched = (self.source >= 0).any(axis=0)
+        names = (*roles.PLACES, *self.recipient.format.roles)
+        return [name for name, shared in zip(names, matched, strict=True) if shared]
 
     @property
     def unmatched(self) -> list[str]:

@@ -14,10 +14,11 @@ from sudoku_interp.interp.engine import (
     Edit,
     ReadLogits,
     activations,
-    chunks,
     logit_difference,
+    pick,
     position_first,
 )
+from sudoku_interp.interp.memory import chunks
 from sudoku_interp.interp.pairs import Pairs
 from sudoku_interp.interp.patch_result import PatchResult
 from sudoku_interp.interp.sites import Site, Sweep, as_groups, make_sites
@@ -27,12 +28,26 @@ from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.tasks.batch import Problems
 
 #: Takes the read-out logits of some of the pairs, and those pairs; gives one number a pair.
-Metric = Callable[[Float[Tensor, "batch d_vocab"], Pairs], Float[Tensor, "batch"]]
+Metric = Callable[[Float[Tensor, "batch *line d_vocab"], Pairs], Float[Tensor, "batch"]]
 
 PATTERN_NOTE = (
     "A pattern patch copies the donor's attention on the tokens that both sides have, gives none "
     "to tokens that only the recipient has, and rescales it to sum to 1."
 )
+
+
+def metric_name(metric: Metric | None) -> str:
+    return "logit difference" if metric is None else getattr(metric, "__name__", "metric")
+
+
+def score(metric: Metric | None, logits: ReadLogits, pairs: Pairs) -> Float[Tensor, "batch"]:
+    if metric is None:
+        return logit_difference(logits).mean(dim=1)
+    value = metric(logits.squeeze(1), pairs)
+    if not isinstance(value, Tensor) or value.shape != (len(pairs),):
+        found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+        raise InputError(f"a metric must return a tensor of shape [{len(pairs)}], not {found}.")
+    return value
 
 
 class Patcher:
@@ -43,19 +58,23 @@ class Patcher:
         model: HookedSudokuTransformer,
         pairs: Pairs,
         sites: set[Site],
-        read: Int[np.ndarray, "batch read"] | None = None,
+        read: Int[np.ndarray, "batch read"],
     ) -> None:
-        read = pairs.readout[:, None] if read is None else read
-        self.baseline = Baseline(model, pairs.recipient.tokens, read)
-        source, donor_readout = pairs.source[:, : self.baseline.length], pairs.reversed().readout
-        donor_length = max(source.max(), donor_readout.max()) + 1
-        kinds = {site.hook: site.kind for site in sites}
-        logits, cache = activations(model, pairs.donor.tokens[:, :donor_length], kinds)
-        self.donor_logits = logits[np.arange(len(pairs)), donor_readout]
-        index = torch.as_tensor(source, device=model.device)
-        values = {hook: _aligned(kind, cache.pop(hook), index) for hook, kind in kinds.items()}
-        masks = {role: pairs.where(role)[:, : source.shape[1]] for role in {s.role for s in sites}}
-        self.edits = {site: Edit.of(site, masks[site.role], values[site.hook]) for site in sites}
+        kinds, length = {site.hook: site.kind for site in sites}, int(read.max()) + 1
+        self.baseline = Baseline(model, pairs.recipient.tokens, read, kinds)
+        source = pairs.source[:, :length]
+        donor_read = np.take_along_axis(source, read, axis=1).clip(min=0)
+        logits, cache = activations(model, pairs.donor.tokens[:, : source.max() + 1], kinds)
+        #: Meaningful at the positions in `read` that have a counterpart.
+        self.donor_logits = pick(logits, torch.as_tensor(donor_read, device=model.device))
+
+        index, values, differs = torch.as_tensor(source, device=model.device), {}, {}
+        for hook, kind in kinds.items():
+            values[hook] = _aligned(kind, cache.pop(hook), index)
+            unequal = values[hook] != position_first(kind, self.baseline.cache[hook])
+            differs[hook] = unequal.any(dim=-1).any(dim=0).view(length, -1).any(dim=1).cpu().numpy()
+        masks = {role: pairs.where(role)[:, :length] for role in {site.role for site in sites}}
+        self.edits = {s: Edit.of(s, masks[s.role], values[s.hook], differs[s.hook]) for s in sites}
 
     def run(self, group: tuple[Site, ...]) -> ReadLogits:
         return self.baseline.rerun([self.edits[site] for site in group])
@@ -76,27 +95,22 @@ def _measure(
     pairs: Pairs,
     groups: list[tuple[Site, ...]],
     metric: Metric | None,
+    all_lines: bool = False,
 ) -> Float[np.ndarray, "2+group n"]:
     """The metric for the recipients, for the donors, and for the recipients under each patch."""
     sites = {site for group in groups for site in group}
     for role in sorted({site.role for site in sites}):
         pairs.check_role(role)
 
-    def score(logits: Tensor, some: Pairs) -> Tensor:
-        value = logit_difference(logits) if metric is None else metric(logits, some)
-        if not isinstance(value, Tensor) or value.shape != (len(some),):
-            found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
-            raise InputError(f"a metric must return a tensor of shape [{len(some)}], not {found}.")
-        return value
-
     columns = []
-    for at in chunks(len(pairs)):
+    for at in chunks(model, len(pairs)):
         some = pairs[at]
-        patcher = Patcher(model, some, sites)
-        rows = [score(patcher.baseline.logits[:, 0], some), score(patcher.donor_logits, some)]
-        rows += [score(patcher.run(group)[:, 0], some) for group in groups]
-        columns.append(torch.stack(rows))
-    return torch.cat(columns, dim=1).float().cpu().numpy()
+        patcher = Patcher(model, some, sites, some.readouts(all_lines))
+        rows = [score(metric, x, some) for x in (patcher.baseline.logits, patcher.donor_logits)]
+        rows += [score(metric, patcher.run(group), some) for group in groups]
+        columns.append(torch.stack(rows).float().cpu())
+        del patcher
+    return torch.cat(columns, dim=1).numpy()
 
 
 def _describe(pairs: Pairs, groups: list[tuple[Site, ...]]) -> dict[str, list]:
@@ -113,18 +127,20 @@ def patch(
     sites: Site | Sweep | None = None,
     *,
     metric: Metric | None = None,
+    all_lines: bool = False,
 ) -> PatchResult:
     """Patch each site in turn from donors into recipients. A list within `sites` is patched as one.
 
     By default the sites are the stream, heads, MLPs, Q, K, V and patterns at every shared text
-    role, and the metric is the logit difference, no minus yes.
+    role, and the metric is the logit difference, no minus yes. `all_lines` measures at every
+    line's read-out, and the default metric is then their mean.
     """
     groups = as_groups(model, make_sites(model, pairs.shared_roles) if sites is None else sites)
-    values = _measure(model, pairs, groups, metric)
+    values = _measure(model, pairs, groups, metric, all_lines)
     recipient, donor, patched = values[None, 0], values[None, 1], values[None, 2:]
     return PatchResult(
         directions=["donor into recipient"],
-        metric="logit difference" if metric is None else getattr(metric, "__name__", "metric"),
+        metric=metric_name(metric),
         recipient=recipient,
         donor=donor,
         gap=donor - recipient,
@@ -184,7 +200,7 @@ def twin_difference(model: HookedSudokuTransformer, twins: Twins) -> Float[np.nd
     both = Problems.of([twins.blocked, twins.free])
     read = Pairs(both, both, np.tile(twins.line, 2)).readout
     tokens, found = both.tokens[:, : read.max() + 1], []
-    for at in chunks(len(both)):
+    for at in chunks(model, len(both)):
         logits, _ = activations(model, tokens[at], [])
         found.append(logit_difference(logits[np.arange(len(logits)), read[at]]))
     blocked, free = torch.cat(found).float().cpu().numpy().reshape(2, -1)

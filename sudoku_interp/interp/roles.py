@@ -10,12 +10,14 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from sudoku_interp.errors import InputError, check_int, unknown
-from sudoku_interp.sudoku.geometry import N_CELLS, PEERS
+from sudoku_interp.sudoku.geometry import N_CELLS, PEERS, cell_at
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.formats import LINE_ROLES, Format
 
 #: A cell has the first of these that fits it.
 CELL_ROLES = ("queried_cell", "goal_cell", "blocker", "other_copies", "other_peers", "other_cells")
+#: Cells by place, whatever their part in the problem.
+PLACES = tuple("r{}c{}".format(*cell_at(cell)) for cell in range(N_CELLS))
 GROUP_ROLES = ("all", "cells", "text")
 
 Line = int | Sequence[int] | Int[np.ndarray, "n"]
@@ -72,6 +74,8 @@ def role_mask(
     mask = np.zeros((len(lines), N_CELLS + len(form)), dtype=bool)
     if role in GROUP_ROLES:
         mask[:, :N_CELLS], mask[:, N_CELLS:] = role != "text", role != "cells"
+    elif role in PLACES:
+        mask[:, PLACES.index(role)] = True
     elif role in CELL_ROLES:
         mask[:, :N_CELLS] = cells == CELL_ROLES.index(role)
     else:

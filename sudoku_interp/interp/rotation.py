@@ -20,10 +20,10 @@ from sudoku_interp.interp.engine import (
     Edit,
     ReadLogits,
     activations,
-    chunks,
     logit_difference,
 )
 from sudoku_interp.interp.evaluation import condition_of
+from sudoku_interp.interp.memory import chunks
 from sudoku_interp.interp.result import Result
 from sudoku_interp.interp.sites import Site, hook_name
 from sudoku_interp.model.hooked import AnyProblems, HookedSudokuTransformer
@@ -121,7 +121,7 @@ def digit_rotation(
     means = _mean_activations(model, tokens, hooks) if "mean" in ablations else {}
 
     columns = []
-    for at in chunks(len(rotated)):
+    for at in chunks(model, len(rotated)):
         marker = _Marker(rotated[at], model.device)
         baseline = Baseline(model, tokens[at], np.tile(verdicts - 1, (len(tokens[at]), 1)))
         zeros = baseline.logits.new_zeros(1, tokens.shape[1], len(heads), model.cfg.d_head)
@@ -162,7 +162,7 @@ def _mean_activations(
     model: HookedSudokuTransformer, tokens: np.ndarray, hooks: list[str]
 ) -> dict[str, Tensor]:
     sums: dict[str, Tensor] = {}
-    for at in chunks(len(tokens)):
+    for at in chunks(model, len(tokens)):
         for hook, value in activations(model, tokens[at], hooks)[1].items():
             sums[hook] = sums.get(hook, 0) + value.sum(dim=0, keepdim=True)
     return {hook: total / len(tokens) for hook, total in sums.items()}

@@ -18,7 +18,8 @@ def uniform(*shape: int, bound: float) -> nn.Parameter:
 def affine(
     x: Float[Tensor, "*lead d_in"], W: Float[Tensor, "d_in d_out"], b: Float[Tensor, "d_out"]
 ) -> Float[Tensor, "*lead d_out"]:
-    return F.linear(x, W.T, b)
+    # As one matrix, since torch multiplies a sliced batch one sequence at a time.
+    return F.linear(x.flatten(0, -2), W.T, b).unflatten(0, x.shape[:-1])
 
 
 class LayerNorm(nn.Module):

@@ -5,6 +5,7 @@ from matplotlib.figure import Figure
 
 from sudoku_interp.errors import check_choice
 from sudoku_interp.interp.patch_result import PatchResult
+from sudoku_interp.interp.path_result import PathResult
 from sudoku_interp.interp.sites import Site
 from sudoku_interp.views import style
 
@@ -56,6 +57,21 @@ def plot_patching(result: PatchResult, kinds: tuple[str, ...] | None = None) -> 
         axes.set_title(title, size=10)
     bar = figure.colorbar(image, ax=grid, shrink=min(1, 1.8 / len(rows)), pad=0.01, extend="both")
     bar.set_label(f"change in {result.metric}", parse_math=False)
+    return figure
+
+
+def plot_paths(result: PathResult) -> Figure:
+    frame = result.to_frame().replace(" at all$", "", regex=True)
+    senders, receivers = (list(dict.fromkeys(frame[end])) for end in ("sender", "receiver"))
+    table = frame.pivot_table("effect", "sender", "receiver").loc[senders, receivers].to_numpy()
+    figure = style.new_figure(3.5 + 0.22 * len(receivers), 2.0 + 0.22 * len(senders))
+    axes, limit = figure.subplots(), max(1e-6, frame["effect"].abs().max())
+    image = style.heat_map(
+        axes, table, senders, receivers, cmap=style.SIGNED, vmin=-limit, vmax=limit
+    )
+    axes.set(xlabel="receiver", ylabel="sender", facecolor=style.FAINT)
+    axes.set_title(f"Change in {result.metric} ({result.method})", size=10, parse_math=False)
+    figure.colorbar(image, ax=axes, pad=0.01)
     return figure
 
 

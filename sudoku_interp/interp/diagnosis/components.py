@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 
 from sudoku_interp.interp.diagnosis.shift import Sides
-from sudoku_interp.interp.engine import chunks
 from sudoku_interp.interp.evaluation import condition_of
+from sudoku_interp.interp.memory import chunks
 from sudoku_interp.interp.pairs import Pairs
 from sudoku_interp.interp.patch_result import PatchResult
 from sudoku_interp.interp.patching import Patcher, patch_twins, twin_difference
@@ -164,7 +164,7 @@ def accuracy_with_strangers(
     varies = np.array([word is None for _, word in problems.format.slots])
     written = N_CELLS + np.flatnonzero(problems.format.generated & varies)
     marks = []
-    for at in chunks(len(problems)):
+    for at in chunks(model, len(problems)):
         pairs = Pairs(donors[at], problems[at])
         patcher = Patcher(model, pairs, set(group), np.tile(written - 1, (len(pairs), 1)))
         said = (

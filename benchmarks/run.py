@@ -1,0 +1,64 @@
+"""Run us and each peer on the same weights, inputs and threads. Pause other jobs first."""
+
+import argparse
+import json
+import platform
+from dataclasses import asdict
+from pathlib import Path
+
+import steps
+import sweeps
+import torch
+
+import sudoku_interp as si
+from sudoku_interp.model.devices import resolve_device
+
+PARTS = {
+    "sweeps": sweeps.compare_sweeps,
+    "training": steps.compare_training,
+    "generation": steps.compare_generation,
+    "paths": sweeps.compare_paths,
+    "growth": sweeps.growth,
+}
+WITH_TARGETS = ("sweeps", "training", "generation")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=PARTS, action="append", help="run this part; may repeat")
+    parser.add_argument("--quick", action="store_true", help="the targets only, on smaller samples")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N")
+    parser.add_argument("--out", type=Path, help="write the figures here as JSON")
+    args = parser.parse_args()
+    try:
+        device = resolve_device(args.device)
+    except si.InputError as error:
+        parser.error(str(error))
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    machine = {
+        "device": name,
+        "vector unit": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "matrix-multiply GFLOP/s": round(sweeps.matmul_rate(device) / 1e9),
+    }
+    print(json.dumps(machine))
+    rows = []
+    for part in args.only or (WITH_TARGETS if args.quick else PARTS):
+        for row in PARTS[part](device, args.quick):
+            verdict = f" (target {row.target}x: {'MISSED' if row.missed else 'met'})" * bool(
+                row.target
+            )
+            print(row.name + (f": {row.ratio:.2f}x{verdict}" if row.ratio else ""))
+            print(f"    {json.dumps(row.details)}", flush=True)
+            rows.append(row)
+    if args.out:
+        args.out.write_text(
+            json.dumps({"machine": machine, "rows": list(map(asdict, rows))}, indent=1) + "\n"
+        )
+    if missed := [row.name for row in rows if row.missed]:
+        raise SystemExit(f"Missed: {'; '.join(missed)}.")
+
+
+if __name__ == "__main__":
+    main()

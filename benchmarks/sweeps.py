@@ -1,0 +1,161 @@
+"""Patching sweeps against TransformerLens and nnsight; paths; and growth with more pairs."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from functools import partial
+
+import nnsight
+import numpy as np
+import pandas as pd
+import torch
+from timing import Row, require_close, timed
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+from transformer_lens import patching
+
+import sudoku_interp as si
+
+N_PAIRS = 64
+
+
+class Peers:
+    """Each peer costs the same at every site, so it is timed on a sample of them."""
+
+    def __init__(self, model: si.HookedSudokuTransformer, pairs: si.Pairs, kind: str) -> None:
+        self.model, self.kind, self.read = model, kind, pairs.readouts(all_lines=True)[0].tolist()
+        length = self.read[-1] + 1
+        self.tokens = model.to_tokens(pairs.recipient)[:, :length]
+        self.cache = model.run_with_cache(model.to_tokens(pairs.donor)[:, :length])[1]
+        self.positions = {role: at for at, role in enumerate(pairs.token_roles[:length])}
+
+    def metric(self, logits: Tensor) -> Tensor:
+        no, yes = map(self.model.to_single_token, ("no", "yes"))
+        return (logits[..., self.read, no] - logits[..., self.read, yes]).mean(dim=(-1, -2))
+
+    def transformer_lens(self, sites: list[si.Site]) -> Tensor:
+        """The function behind every `get_act_patch_*`, which also takes a list of sites."""
+        index = pd.DataFrame([(s.layer, self.positions[s.role], s.head) for s in sites]).dropna(
+            axis=1
+        )
+        setter = (
+            patching.layer_pos_head_vector_patch_setter
+            if self.kind == "z"
+            else patching.layer_pos_patch_setter
+        )
+        with contextlib.redirect_stderr(io.StringIO()):
+            found = patching.generic_activation_patch(
+                self.model, self.tokens, self.cache, self.metric, setter, self.kind, index_df=index
+            )
+        return torch.as_tensor(found)
+
+    def nnsight(self, wrapped: nnsight.NNsight, sites: list[si.Site], together: int) -> Tensor:
+        found = []
+        for start in range(0, len(sites), together):
+            some = sites[start : start + together]
+            with wrapped.trace(self.tokens.repeat(len(some), 1)):
+                for copy, site in enumerate(some):
+                    block, rows = (
+                        wrapped.blocks[site.layer],
+                        slice(copy * N_PAIRS, (copy + 1) * N_PAIRS),
+                    )
+                    point = block.attn.hook_z if self.kind == "z" else block.hook_resid_pre
+                    at = (
+                        self.positions[site.role],
+                        slice(None) if site.head is None else site.head,
+                    )
+                    if copy == 0 or site.layer != some[copy - 1].layer:
+                        value = point.output
+                    value[rows, *at] = self.cache[site.hook][:, *at]
+                logits = wrapped.output.save()
+            found.append(self.metric(logits.unflatten(0, (len(some), N_PAIRS))))
+        return torch.cat(found)
+
+
+def load(device: torch.device) -> si.HookedSudokuTransformer:
+    return si.HookedSudokuTransformer.from_pretrained("digits-unpadded", device=device)
+
+
+def matmul_rate(device: torch.device) -> float:
+    square = torch.randn(2048, 2048, device=device)
+    return 2 * 2048**3 / timed(lambda: square @ square, device, 3).seconds
+
+
+@torch.no_grad()
+def compare_sweeps(device: torch.device, quick: bool) -> Iterator[Row]:
+    model, wrapped, rate = load(device), nnsight.NNsight(load(device)), matmul_rate(device)
+    problems = si.hidden_singles(4 * N_PAIRS)
+    other_grids = si.Pairs(problems[: 2 * N_PAIRS : 2], problems[2 * N_PAIRS + 1 :: 2])
+    other_prompts = si.Pairs(problems[: 2 * N_PAIRS : 2], problems[1 : 2 * N_PAIRS : 2])
+    for name, pairs, kind, target in (
+        ("residual stream, grids differ", other_grids, "resid_pre", 4),
+        ("head output, grids differ", other_grids, "z", 8),
+        ("head output, prompts differ", other_prompts, "z", 30),
+    ):
+        peers = Peers(model, pairs, kind)
+        sites = si.make_sites(model, peers.positions, kind)
+        picked = np.sort(
+            np.random.default_rng(0).choice(len(sites), 16 if quick else 48, replace=False)
+        )
+        sample = [sites[index] for index in picked]
+        sweep = partial(si.patch, model, pairs, sites, all_lines=True)
+        ours = timed(sweep, device, 2)
+        expected = (ours.value.effect[0] + ours.value.recipient).mean(axis=1)[picked]
+        runs = {"TransformerLens": timed(partial(peers.transformer_lens, sample), device, 2)}
+        for together in (1, 4, 16):
+            runs[f"nnsight, {together} at once"] = timed(
+                partial(peers.nnsight, wrapped, sample, together), device, 1 + (together == 1)
+            )
+        error = max(require_close(name, expected, run.value, 1e-4) for run in runs.values())
+        seconds = {peer: run.seconds * len(sites) / len(sample) for peer, run in runs.items()}
+        fastest = min(seconds, key=seconds.__getitem__)
+        details = {
+            "sites": len(sites),
+            "seconds": {
+                "ours": round(ours.seconds, 2),
+                **{k: round(v, 1) for k, v in seconds.items()},
+            },
+            "peak MB": {"ours": ours.megabytes, fastest: runs[fastest].megabytes},
+            "largest difference": error,
+        }
+        if not quick:
+            with FlopCounterMode(display=False) as counter:
+                sweep()
+            products = sum(
+                n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in str(op)
+            )
+            details["share of matrix-multiply rate"] = round(products / ours.seconds / rate, 2)
+        yield Row(name, seconds[fastest] / ours.seconds, target, details)
+
+
+def compare_paths(device: torch.device, quick: bool) -> Iterator[Row]:
+    model, twins = load(device), si.make_twins(N_PAIRS)
+    for name, pairs in (
+        ("twins", si.Pairs(twins.blocked, twins.free)),
+        (
+            "Naked into Hidden Singles",
+            si.Pairs(twins.with_digit(5).as_naked_singles().free, twins.with_digit(5).free),
+        ),
+    ):
+        exact = timed(partial(si.patch_paths, model, pairs), device)
+        for steps in (1, 5):
+            estimate = timed(partial(si.attribute_paths, model, pairs, steps=steps), device)
+            agreement = {k: round(v, 2) for k, v in exact.value.agreement(estimate.value).items()}
+            details = {"paths": len(exact.value.effect), **agreement}
+            yield Row(
+                f"attribution against exact paths, {name}, {steps} steps",
+                exact.seconds / estimate.seconds,
+                None,
+                details,
+            )
+
+
+def growth(device: torch.device, quick: bool) -> Iterator[Row]:
+    model, problems = load(device), si.hidden_singles(20_000)
+    sites = si.make_sites(model, ["candidate", "readout"], ["z", "mlp_out", "pattern"])
+    for n, budget in ((1000, 2.0), (10_000, 2.0), (1000, 0.1)):
+        pairs = si.Pairs(problems[: 2 * n : 2], problems[1 : 2 * n : 2])
+        with si.memory_budget(budget):
+            run = timed(partial(si.patch, model, pairs, sites), device)
+        details = {"sites": len(sites), "seconds": round(run.seconds, 1), "peak MB": run.megabytes}
+        yield Row(f"{n} pairs, budget {budget} GB", details=details)
