@@ -16,7 +16,9 @@ def main() -> None:
         if not condition.stepwise:
             print(f"{name}: skipped, since a direct answer has no read-outs")
             continue
-        si.figure_2(model, twins[0]).plot().savefig(run.path(name, "figure-2"))
+        rotations = si.figure_2(model, twins[0])
+        for layer in range(model.cfg.n_layers):
+            rotations.plot(layer).savefig(run.path(name, "figure-2", "layer", layer))
         on_blocker = {}
         for digit in range(1, 7):
             result = si.attention_patterns(model, twins.with_digit(digit))

@@ -10,7 +10,7 @@ import sudoku_interp as si
 from sudoku_interp import Grid, InputError, Site
 from sudoku_interp.interp.diagnosis.cases import Case
 from sudoku_interp.interp.diagnosis.components import random_sets
-from sudoku_interp.interp.diagnosis.finding import describe_component
+from sudoku_interp.interp.diagnosis.finding import describe_component, rate
 from sudoku_interp.interp.diagnosis.mistakes import first_mistakes
 from sudoku_interp.interp.diagnosis.sources import make_sources
 from sudoku_interp.storage.shipped import most_failing
@@ -163,6 +163,16 @@ def test_a_planted_mistake_is_found_where_it_was_planted(role, word, kind):
         {kind: 6},
         True,
     )
+
+
+def test_only_a_perfect_score_reads_100():
+    assert [rate(x) for x in (1, 0.9995, 0.442, -0.0001, 1.2)] == [
+        "100.0%",
+        "99.9%",
+        "44.2%",
+        "0.0%",
+        "120.0%",
+    ]
 
 
 def test_random_sets_match_size_and_layers(model):

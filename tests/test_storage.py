@@ -124,3 +124,4 @@ def test_a_version_1_report_opens_with_every_kind_of_result():
     assert {type(result) for result in diagnosis.results.values()} == kinds
     assert all(len(result.to_frame()) for result in diagnosis.results.values())
     assert diagnosis.verdict in diagnosis.to_html()
+    assert len(si.PathResult.load(STORED / "paths.safetensors").to_frame()) == 12

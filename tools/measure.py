@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import pandas as pd
 import torch
@@ -69,7 +70,10 @@ def localise(puzzles: Path) -> None:
             seconds[name] = round(time.perf_counter() - start)
             diagnosis = si.Diagnosis.load(out)
         if name == "default":
-            diagnosis.results["figure-2"].plot().savefig(ROOT / "docs" / "figure-2.png", dpi=110)
+            results: Any = diagnosis.results
+            results["figure-2"].plot(results["attention"].blocker_layer).savefig(
+                ROOT / "docs" / "figure-2.png", dpi=110
+            )
         else:
             (RESULTS / "localise").mkdir(exist_ok=True)
             lines = [f" {json.dumps(k)}: {json.dumps(v)}" for k, v in diagnosis.report.items()]

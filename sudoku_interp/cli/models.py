@@ -32,13 +32,13 @@ def models(json: shared.Json = False) -> None:
         record, held_out = model.provenance, model.provenance.scores.get("held_out")
         split = record.condition.split
         digits = [
-            f"{digit}: {record.scores[f'held_out/digit {digit}']['whole_sequence']:6.1%}"
+            f"{digit}: {record.scores[f'held_out/digit {digit}']['whole_sequence']:7.2%}"
             for digit in (split.values if split.kind == "digits" else ())
         ]
         scores = [
-            f"{held_out[key]:.1%}" if held_out else "" for key in ("whole_sequence", "final_answer")
+            f"{held_out[key]:.2%}" if held_out else "" for key in ("whole_sequence", "final_answer")
         ]
-        within = f"{record.scores['within']['whole_sequence']:.1%}"
+        within = f"{record.scores['within']['whole_sequence']:.2%}"
         rows.append(
             [
                 record.condition.name,

@@ -73,6 +73,17 @@ class AttentionResult(Result):
             return weights.max(axis=1)
         return weights[:, check_int("head", head, 0, weights.shape[1] - 1)]
 
+    def on_blockers(self, layer: int = -1) -> Float[np.ndarray, "n"]:
+        """A layer's maximum over heads, summed over each problem's blockers."""
+        is_blocker = self.key_roles[:, :N_CELLS] == CELL_ROLES.index("blocker")
+        return np.sum(self.on_cells(layer) * is_blocker, axis=1)
+
+    @property
+    def blocker_layer(self) -> int:
+        """The layer that attends most to blockers; the last, if there are none."""
+        layers = range(self.weights.shape[1])
+        return max(layers, key=lambda layer: (self.on_blockers(layer).mean(), layer))
+
     def _layer(self, layer: int) -> int:
         count = self.weights.shape[1]
         return check_int("layer", layer, -count, count - 1) % count
@@ -95,6 +106,9 @@ class AttentionResult(Result):
 @dataclass(frozen=True, eq=False, repr=False)
 class RotatedAttention(AttentionResult):
     """One problem's six rotations, in the order of their candidate digits."""
+
+    #: For twins, no minus yes at the read-out of the twin without the blocker.
+    without_blocker: Float[np.ndarray, "n"] | None = None
 
     def to_frame(self) -> pd.DataFrame:
         """Attention by candidate digit, layer, head and the role attended to."""
@@ -142,7 +156,11 @@ def figure_2(
     if len(one) != 1:
         raise InputError(f"figure_2 draws one problem, not {len(one)}; see attention_patterns.")
     rotations = Problems.of([one.with_digit(digit) for digit in DIGITS])
-    return RotatedAttention(**_attend(model, rotations, lines.repeat(len(DIGITS)), role))
+    free = None
+    if isinstance(problem, Twins) and lines == problem.line:
+        free = figure_2(model, problem.free[0], line=int(lines[0])).logit_difference
+    fields = _attend(model, rotations, lines.repeat(len(DIGITS)), role)
+    return RotatedAttention(**fields, without_blocker=free)
 
 
 def _with_lines(problems: AnyProblems | Twins, line: Line | None) -> tuple[Problems, roles.Lines]:

@@ -5,7 +5,7 @@ from jaxtyping import Int
 from matplotlib.figure import Figure
 
 from sudoku_interp.errors import check_int
-from sudoku_interp.interp.attention import AttentionResult
+from sudoku_interp.interp.attention import AttentionResult, RotatedAttention
 from sudoku_interp.interp.roles import CELL_ROLES
 from sudoku_interp.sudoku.geometry import BOX_COLUMNS, BOX_ROWS, COLUMN_OF, N_CELLS, ROW_OF, SIZE
 from sudoku_interp.views import style
@@ -52,14 +52,15 @@ def _many(result: AttentionResult, layers: list[int], heads: list[int]) -> Figur
     )
     figure.colorbar(image, ax=table, pad=0.01)
 
+    shown = layers[0] if len(layers) == 1 else result.blocker_layer
     head = heads[0] if len(heads) == 1 else None
     queried = (result.key_roles[:, :N_CELLS] == _QUERIED).argmax(axis=1)
-    shade = np.take_along_axis(result.on_cells(layers[-1], head), _to_corner(queried), axis=1).mean(
+    shade = np.take_along_axis(result.on_cells(shown, head), _to_corner(queried), axis=1).mean(
         axis=0
     )
     roles = np.where(np.arange(N_CELLS) == 0, _QUERIED, len(CELL_ROLES))
-    image = draw_board(board, np.zeros(N_CELLS, int), shade, roles, top=max(shade.max(), 1e-6))
-    who = f"Layer {layers[-1]}, maximum over heads" if head is None else f"L{layers[-1]}H{head}"
+    image = draw_board(board, np.zeros(N_CELLS, int), shade, roles, top=max(shade.max(), 0.1))
+    who = f"Layer {shown}, maximum over heads" if head is None else f"L{shown}H{head}"
     board.set_title(f"{who},\nqueried cell moved to the corner", size=9)
     figure.colorbar(image, ax=board, shrink=0.6)
     return figure
@@ -89,22 +90,38 @@ def _to_corner(cells: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n 36"]:
     return (rows[:, :, None] * SIZE + columns[:, None, :]).reshape(-1, N_CELLS)
 
 
-def plot_rotations(result: AttentionResult, layer: int, head: int | None) -> Figure:
-    figure = style.new_figure(12, 3.1)
+def plot_rotations(result: RotatedAttention, layer: int, head: int | None) -> Figure:
+    figure = style.new_figure(12, 3.3)
     grid, shades = figure.subplots(1, len(result.digits)), result.on_cells(layer, head)
     for index, axes in enumerate(grid):
-        digit, says_yes = int(result.digits[index]), bool(result.logit_difference[index] < 0)
+        digit, top = int(result.digits[index]), max(0.25, shades.max())
         image = draw_board(
-            axes, result.tokens[index, :N_CELLS], shades[index], result.key_roles[index, :N_CELLS]
+            axes,
+            result.tokens[index, :N_CELLS],
+            shades[index],
+            result.key_roles[index, :N_CELLS],
+            top,
         )
-        held_out, right = digit in result.held_out_digits, says_yes == result.truth[index]
-        axes.set_title(
-            f"digit {digit}{', held out' * held_out}",
-            size=10,
-            weight="bold" if held_out else "normal",
-        )
-        verdict = f"says {'yes' if says_yes else 'no'}: {'right' if right else 'WRONG'}"
-        axes.set_xlabel(verdict, color=style.INK if right else style.WRONG, size=10)
+        held_out = digit in result.held_out_digits
+        weight = "bold" if held_out else "normal"
+        axes.set_title(f"digit {digit}{', held out' * held_out}", size=10, weight=weight)
+        answers = [("says", result.logit_difference[index], result.truth[index])]
+        if result.without_blocker is not None:
+            answers.append(("blocker replaced:", result.without_blocker[index], True))
+        for row, (label, difference, truth) in enumerate(answers):
+            right = (difference < 0) == truth
+            text = f"{label} {'yes' if difference < 0 else 'no'} {'✓' if right else '✗'}"
+            colour = style.INK if right else style.WRONG
+            axes.annotate(
+                text,
+                (0.5, 0),
+                (0, -24 - 13 * row),
+                "axes fraction",
+                "offset points",
+                ha="center",
+                color=colour,
+                size=9.5,
+            )
     figure.colorbar(image, ax=grid, shrink=0.7, pad=0.01)
     who = f"layer {layer}, maximum over heads" if head is None else f"L{layer}H{head}"
     figure.suptitle(f"Attention from {result.role} to the cells ({who})", size=11)

@@ -7,7 +7,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from sudoku_interp.interp.attention import AttentionResult
-from sudoku_interp.interp.diagnosis.finding import percent
+from sudoku_interp.interp.diagnosis.finding import percent, rate
 from sudoku_interp.interp.diagnosis.report import Diagnosis
 from sudoku_interp.views.attention import plot_shift
 from sudoku_interp.views.repair import plot_repair
@@ -20,14 +20,21 @@ def _picture(figure: Figure, description: str) -> Markup:
 
 def render_report(diagnosis: Diagnosis) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters["percent"] = percent
+    environment.filters.update(percent=percent, rate=rate)
     template = environment.from_string(
         (files(__package__) / "report.html.jinja").read_text("utf-8")
     )
-    shown, widget = diagnosis.results.get("figure-2"), None
-    if isinstance(shown, AttentionResult):
+    shown, many, widget = (
+        diagnosis.results.get("figure-2"),
+        diagnosis.results.get("attention"),
+        None,
+    )
+    if isinstance(shown, AttentionResult) and isinstance(many, AttentionResult):
         digit = next((case["digit"] for case in diagnosis.report["cases"] if case["digit"]), 1)
-        widget = {"digit": digit, "html": Markup(shown.circuitsvis(problem=digit - 1).html)}
+        widget = {
+            "digit": digit,
+            "html": Markup(shown.circuitsvis(many.blocker_layer, digit - 1).html),
+        }
     return template.render(
         **diagnosis.report,
         results=diagnosis.results,

@@ -24,13 +24,16 @@ _TARGETS = {
 _PARTS = {"z": "output", "q": "query", "k": "key", "v": "value", "pattern": "attention pattern"}
 
 
+def rate(share: float, places: int = 1) -> str:
+    """A percentage that reads 100 only if it is."""
+    value = round(100 * share, places) + 0
+    return f"{min(value, 100 - 10**-places) if share < 1 - 1e-9 else value:.{places}f}%"
+
+
 def percent(estimate: Estimate, places: int = 0) -> str:
     """Such as "83% (79 to 87)"."""
-    value, low, high = (
-        f"{round(100 * x, places) + 0:.{places}f}"
-        for x in (estimate["value"], estimate["low"], estimate["high"])
-    )
-    return f"{value}% ({low} to {high})"
+    low, high = (rate(estimate[end], places)[:-1] for end in ("low", "high"))
+    return f"{rate(estimate['value'], places)} ({low} to {high})"
 
 
 def listed(items: list[str]) -> str:
@@ -39,10 +42,8 @@ def listed(items: list[str]) -> str:
 
 def write_finding(report: Entry) -> list[str]:
     """A paragraph on accuracy, then two for each case that falls: attention, and repair."""
-    paragraphs = [_accuracy(report)]
+    paragraphs = [_accuracy(report) + _mistakes(report["cases"])]
     for case in report["cases"] if report["verdict"] != "not learned" else []:
-        if case["falls"] and case.get("mistakes") and case["mistakes"]["wrong"]:
-            paragraphs[0] += f" {_mistakes(case['name'], case['mistakes'])}"
         if case["falls"] and case.get("attention"):
             paragraphs.append(f"Attention, {case['name']}: {_attention(case['attention'])}")
         if case["falls"] and case.get("repair"):
@@ -76,9 +77,8 @@ def _accuracy(report: Entry) -> str:
     if not falling:
         return f"{text} There are too few held-out problems here to say whether it fails."
     text += f" Accuracy falls on {listed([case['name'] for case in falling])}"
-    naked = [
-        f"{case['naked_singles']:.1%}" for case in falling if case["naked_singles"] is not None
-    ]
+    naked = [rate(case["naked_singles"]) for case in falling if case["naked_singles"] is not None]
+    naked = naked[:1] if len(set(naked)) == 1 else naked
     if not naked:
         return f"{text}."
     if all(case["fails"] for case in falling):
@@ -89,9 +89,19 @@ def _accuracy(report: Entry) -> str:
     )
 
 
-def _mistakes(name: str, mistakes: Entry) -> str:
-    kind, count = next(iter(mistakes["by_kind"].items()))
-    return f"On {name}, {count} of {mistakes['wrong']} wrong replies first go wrong at {kind}."
+def _mistakes(entries: list[Entry]) -> str:
+    """The commonest first mistake, over the cases that share it."""
+    tallies: dict[str, list[tuple[str, int, int]]] = {}
+    for case in entries:
+        if (found := case.get("mistakes")) and found["wrong"]:
+            kind, count = next(iter(found["by_kind"].items()))
+            tallies.setdefault(kind, []).append((case["name"], count, found["wrong"]))
+    text = ""
+    for kind, rows in tallies.items():
+        names, counts, totals = zip(*rows, strict=True)
+        where = f" on {listed(list(names))}" if len(tallies) > 1 else ""
+        text += f" Of {sum(totals)} wrong replies{where}, {sum(counts)} first go wrong at {kind}."
+    return text
 
 
 def _target(role: str) -> str:
@@ -105,7 +115,7 @@ def describe_component(part: Entry) -> str:
     return f"L{part['layer']}H{part['head']}'s {_PARTS[part['kind']]} at {_target(part['role'])}"
 
 
-def _loss(head: Entry) -> str | None:
+def _loss(head: Entry, say_where: bool = False) -> str | None:
     loss, gain = head["loss"], head["gain"]
     if not loss["clear"] or loss["change"]["value"] > 0:
         return None
@@ -114,13 +124,13 @@ def _loss(head: Entry) -> str | None:
         f"{loss['within']:.0%} to {loss['held_out']:.0%} "
         f"(by {-100 * loss['change']['high']:.0f} to {-100 * loss['change']['low']:.0f} points)"
     )
-    turns = gain["clear"] and gain["change"]["value"] > 0
+    turns = say_where and gain["clear"] and gain["change"]["value"] > 0
     return f"{text}, and goes most to {_target(gain['to'])}." if turns else f"{text}."
 
 
 def _attention(shift: Entry) -> str:
-    first = _loss(shift["blocker"]) or "no head clearly loses sight of the blocker."
-    return " ".join(filter(None, [f"from the read-out, {first}", *map(_loss, shift["others"])]))
+    first = _loss(shift["blocker"], say_where=True) or "no head clearly loses sight of the blocker."
+    return " ".join(filter(None, [f"from the read-out, {first}", *map(_loss, shift["others"][:1])]))
 
 
 def _repair(repair: Entry, verdict: str) -> str:

@@ -13,7 +13,7 @@ from sudoku_interp.interp.diagnosis.cases import LEARNED, Case, cases_of
 from sudoku_interp.interp.diagnosis.finding import write_finding
 from sudoku_interp.interp.diagnosis.mistakes import first_mistakes
 from sudoku_interp.interp.diagnosis.report import Diagnosis
-from sudoku_interp.interp.diagnosis.shift import attention_shift, on_blocker
+from sudoku_interp.interp.diagnosis.shift import attention_shift
 from sudoku_interp.interp.diagnosis.sources import make_sources
 from sudoku_interp.interp.evaluation import condition_of, evaluate
 from sudoku_interp.interp.patch_result import PatchResult
@@ -181,7 +181,8 @@ class _Study:
             trained = attention_patterns(self.model, mixed, line=within[0].line)
             held_out = attention_patterns(self.model, twins)
             self.results |= {"attention": trained, "attention-held-out": held_out}
-            lost = on_blocker(trained) - on_blocker(held_out)
+            layer = trained.blocker_layer
+            lost = trained.on_blockers(layer) - held_out.on_blockers(layer)
             shown = int(np.argsort(lost)[int(0.9 * len(lost))]) if worst.digit else 0
         self.results["figure-2"] = figure_2(self.model, twins[shown])
 

@@ -6,12 +6,11 @@ from typing import Any, SupportsIndex
 import numpy as np
 from jaxtyping import Float
 
-from sudoku_interp.interp.attention import AttentionResult, attention_patterns
+from sudoku_interp.interp.attention import attention_patterns
 from sudoku_interp.interp.roles import CELL_ROLES
 from sudoku_interp.interp.statistics import as_estimate, mean_interval
 from sudoku_interp.interp.twins import Twins
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.sudoku.geometry import N_CELLS
 
 #: A change of less than this share of a head's attention is not worth reporting.
 LEAST_SHIFT = 0.05
@@ -19,11 +18,6 @@ LEAST_SHIFT = 0.05
 Sides = tuple[Twins, list[Twins]]
 _BLOCKER = CELL_ROLES.index("blocker")
 _OTHER_HEADS = 2
-
-
-def on_blocker(result: AttentionResult) -> Float[np.ndarray, "n"]:
-    """The paper's measure: the last layer's maximum over heads, at the blocker."""
-    return np.sum(result.on_cells() * (result.key_roles[:, :N_CELLS] == _BLOCKER), axis=1)
 
 
 class _Contrast:
@@ -34,7 +28,7 @@ class _Contrast:
         self.names, self.puzzles = results[0].role_names, held_out.puzzles
         #: For each result, attention by layer, head, role and problem.
         self.by_role = np.stack([result.by_role() for result in results])
-        self.paper = np.stack([on_blocker(result) for result in results])
+        self.paper = np.stack([result.on_blockers() for result in results])
 
     @property
     def change(self) -> np.ndarray:
