@@ -9,6 +9,7 @@ import sudoku_interp as si
 from sudoku_interp import HiddenSingle, InputError, NakedSingle, Reply
 from sudoku_interp.model.generation import generate
 from sudoku_interp.model.prefix import Prefix
+from sudoku_interp.model.scoring import mark_model
 from sudoku_interp.tasks.vocabulary import PAD, word_id
 
 PROBLEM = HiddenSingle(GRID, (1, 2), 3, "row")
@@ -76,6 +77,16 @@ def test_cached_generation_equals_uncached(norm, positions):
         cached = generate(model, problems)
         with model.hooks([("hook_embed", lambda value, hook: None)]):
             assert (generate(model, problems) == cached).all()
+
+
+def test_scoring_equals_generating_every_reply():
+    model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", seed=2)
+    problems = si.hidden_singles(80, si.Scope(digits=(4, 5)))
+    final, whole = mark_model(model, problems)
+    replies = model.solve(problems)
+    assert 0 < whole.sum() < final.sum() < len(problems)
+    assert whole.tolist() == [reply.correct for reply in replies]
+    assert final.tolist() == [reply.answer == reply.problem.answer for reply in replies]
 
 
 def test_generation_honours_hooks_of_either_kind(trained):

@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -104,6 +106,14 @@ def test_a_version_1_checkpoint_gives_the_logits_that_it_gave():
     expected = torch.tensor(np.loadtxt(STORED / "logits.txt"), dtype=torch.float32)
     assert_close(model(model.to_tokens(PROBLEM))[0, 51], expected, atol=1e-4, rtol=0)
     assert model.provenance.condition == si.CONDITIONS["digits-unpadded"]
+
+
+def test_a_report_opens_in_a_process_that_has_run_no_probe():
+    code = "import sys, sudoku_interp as si; print(len(si.Diagnosis.load(sys.argv[1]).results))"
+    done = subprocess.run(
+        [sys.executable, "-c", code, STORED / "report"], capture_output=True, text=True
+    )
+    assert done.stdout == f"{len(list((STORED / 'report' / 'probes').iterdir()))}\n", done.stderr
 
 
 def test_a_version_1_run_trains_on(tmp_path):

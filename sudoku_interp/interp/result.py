@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, ClassVar, Self
+from importlib import import_module
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
@@ -18,11 +19,6 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
     """A subclass's fields are arrays or JSON values. Their names are part of the file format."""
-
-    _kinds: ClassVar[dict[str, type[Result]]] = {}
-
-    def __init_subclass__(cls) -> None:
-        Result._kinds[cls.__name__] = cls
 
     def to_frame(self) -> pd.DataFrame:
         raise NotImplementedError
@@ -42,11 +38,13 @@ class Result:
     def load(cls, path: PathLike) -> Self:
         header, arrays = read_arrays(path, "result")
         try:
-            result = Result._kinds[header["kind"]](**header["fields"], **arrays)
-        except (KeyError, TypeError) as error:
+            # Every kind is a public name, and looking it up there imports its module.
+            kind = getattr(import_module("sudoku_interp"), header["kind"])
+            if not issubclass(kind, cls):
+                raise InputError(f"{path} holds a {kind.__name__}, not a {cls.__name__}.")
+            result: Self = kind(**header["fields"], **arrays)
+        except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"{path} holds a damaged or unknown result ({error!r}).") from None
-        if not isinstance(result, cls):
-            raise InputError(f"{path} holds a {type(result).__name__}, not a {cls.__name__}.")
         return result
 
     def __repr__(self) -> str:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from sudoku_interp.model.network import Network, PositionIds
@@ -28,6 +28,27 @@ def generate(
     ids = ids.to(model.device).expand(len(problems), -1)
     chunks = [slice(start, start + _CHUNK) for start in range(0, len(problems), _CHUNK)]
     return torch.cat([_complete(model, problems[at], ids[at]) for at in chunks]).cpu().numpy()
+
+
+@torch.no_grad()
+def writes_correctly(model: Network, problems: Problems, ids: PositionIds) -> Bool[np.ndarray, "n"]:
+    """Whether greedy generation would give each correct text, found in one pass.
+
+    It does exactly when the likeliest token after every correct prefix is the correct one.
+    """
+    written = torch.as_tensor(np.flatnonzero(problems.format.generated), device=model.device)
+    ids, found = ids.to(model.device).expand(len(problems), -1), []
+    for start in range(0, len(problems), _CHUNK // 4):
+        at = slice(start, start + _CHUNK // 4)
+        tokens = torch.as_tensor(problems[at].tokens, device=model.device)
+        grid, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:]
+        logits, _ = Prefix.of_grid(model, grid).extend(
+            text[:, :-1], ids[at, : text.shape[1] - 1], written - 1
+        )
+        found.append(
+            (logits[..., FIRST_WORD:].argmax(dim=-1) + FIRST_WORD == text[:, written]).all(dim=1)
+        )
+    return torch.cat(found).cpu().numpy()
 
 
 def _complete(model: Network, problems: Problems, ids: PositionIds) -> Int[Tensor, "n max_text"]:

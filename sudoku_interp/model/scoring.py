@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 from jaxtyping import Bool
 
 from sudoku_interp.errors import InputError, check_int
-from sudoku_interp.model.generation import generate
+from sudoku_interp.model.generation import generate, writes_correctly
 from sudoku_interp.model.network import Network
 from sudoku_interp.model.positions import SortedRandomLabels
 from sudoku_interp.sudoku.geometry import DIGITS
@@ -23,6 +24,7 @@ from sudoku_interp.tasks.generate import (
     naked_singles,
 )
 from sudoku_interp.tasks.replies import mark
+from sudoku_interp.tasks.vocabulary import MAX_TEXT
 
 Scores = dict[str, dict[str, float]]
 Marks = tuple[Bool[np.ndarray, "n"], Bool[np.ndarray, "n"]]
@@ -34,11 +36,22 @@ _MOST_GRIDS = 2000
 
 def mark_model(model: Network, problems: Problems) -> Marks:
     """Which final answers and which whole sequences the model gets right."""
-    ids = None
+    model.require_eval("evaluation")
     if isinstance(model.positions, SortedRandomLabels):
         # One draw of labels can be a lucky one, so each problem gets its own.
         ids = model.positions.draw(len(problems), model.cfg.srl_seed)
-    return mark(problems, generate(model, problems, ids))
+    else:
+        ids = model.positions.ids(1, MAX_TEXT, torch.device("cpu")).expand(len(problems), -1)
+    # Only replies that go wrong have to be written out token by token.
+    whole = (
+        np.zeros(len(problems), bool)
+        if model.is_hooked()
+        else writes_correctly(model, problems, ids)
+    )
+    final, rest = whole.copy(), np.flatnonzero(~whole)
+    if len(rest):
+        final[rest], whole[rest] = mark(problems[rest], generate(model, problems[rest], ids[rest]))
+    return final, whole
 
 
 def summarise(final: Bool[np.ndarray, "n"], whole: Bool[np.ndarray, "n"]) -> dict[str, float]:

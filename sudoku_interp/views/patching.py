@@ -41,22 +41,34 @@ def plot_patching(result: PatchResult, kinds: tuple[str, ...] | None = None) -> 
     )
     n_roles = len({site.role for site in sites})
     n_units = max(len({sites[i].unit for i in indices}) for indices in panels.values())
-    figure = style.new_figure(
-        2.0 + len(panels) * (0.7 + 0.17 * max(n_roles, 6)),
-        1.3 + len(rows) * (0.4 + 0.135 * max(n_units, 9)),
-    )
-    grid = figure.subplots(len(rows), len(panels), squeeze=False, sharex="col")
-    for row, (label, values) in zip(grid, rows, strict=True):
+    # Placed by hand, in inches: automatic layout takes seconds over this many labels.
+    left, right, top, bottom, gutter = 1.1, 1.0, 0.35, 0.95, 0.58
+    across, down = 0.17 * max(n_roles, 6), 0.15 * max(n_units, 10)
+    width = left + right + len(panels) * (across + gutter) - gutter
+    height = top + bottom + len(rows) * (down + 0.12) - 0.12
+    figure = style.NotebookFigure(figsize=(width, height), facecolor="white")
+    edges = {
+        "left": left / width,
+        "right": 1 - right / width,
+        "bottom": bottom / height,
+        "top": 1 - top / height,
+    }
+    spacing = {"wspace": gutter / across, "hspace": 0.12 / down}
+    grid = figure.subplots(len(rows), len(panels), squeeze=False, gridspec_kw=edges | spacing)
+    for index, (row, (label, values)) in enumerate(zip(grid, rows, strict=True)):
         for axes, indices in zip(row, panels.values(), strict=True):
             table, units, roles = _table([sites[i] for i in indices], values[indices])
+            columns = roles if index == len(rows) - 1 else []
             image = style.heat_map(
-                axes, table, units, roles, cmap=style.SIGNED, vmin=-limit, vmax=limit
+                axes, table, units, columns, cmap=style.SIGNED, vmin=-limit, vmax=limit
             )
         row[0].set_ylabel(label, size=9)
     for axes, title in zip(grid[0], panels, strict=True):
-        axes.set_title(title, size=10)
-    bar = figure.colorbar(image, ax=grid, shrink=min(1, 1.8 / len(rows)), pad=0.01, extend="both")
-    bar.set_label(f"change in {result.metric}", parse_math=False)
+        axes.set_title(title, size=10, y=1)
+    length = min(3.0, height - top - bottom) / height
+    place = (1 - 0.85 / width, (edges["bottom"] + edges["top"] - length) / 2, 0.14 / width, length)
+    bar = figure.colorbar(image, cax=figure.add_axes(place), extend="both")
+    bar.set_label(f"change in {result.metric}", parse_math=False, size=9)
     return figure
 
 

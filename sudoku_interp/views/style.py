@@ -42,7 +42,7 @@ def heat_map(
     axes: Axes, values: np.ndarray, rows: Sequence[str], columns: Sequence[str], **colours: Any
 ) -> AxesImage:
     image = axes.imshow(values, aspect="auto", interpolation="nearest", **colours)
-    slanted = max(map(len, columns)) > 3
+    slanted = max(map(len, columns), default=0) > 3
     turn: dict[str, Any] = (
         {"rotation": 50, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
     )

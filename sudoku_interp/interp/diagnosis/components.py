@@ -95,12 +95,16 @@ def confirm_components(
     """Recovery on fresh twins: together, alone, in reverse, on all lines, and against chance."""
     twins, puzzles = first_line[0], first_line[0].puzzles
     naked, gap = naked_twins(model, twins), twin_gap(model, *first_line)
-    controls = random_sets(chosen, _components(sweep), rng)
-    result = patch_twins(model, naked, twins, [chosen, *((site,) for site in chosen), *controls])
+    result = patch_twins(model, naked, twins, [chosen, *((site,) for site in chosen)])
     assert result.leakage is not None
-    repair, random = _repair(result), _repair(result)[-RANDOM_SETS:].mean(axis=1)
+    repair = _repair(result)
     recovery = _share(repair[0], gap, puzzles) if gap.mean() > 0 else None
-    beaten = float((repair[0].mean() > random).mean())
+
+    # Ranking needs fewer twins than an interval does. The chosen set is ranked on the same ones.
+    few = slice(len(sweep.puzzles))
+    controls = random_sets(chosen, _components(sweep), rng)
+    random = _repair(patch_twins(model, naked[few], twins[few], controls)).mean(axis=1)
+    beaten = float((repair[0, few].mean() > random).mean())
 
     spread = every_line[0]
     on_all = _repair(patch_twins(model, naked_twins(model, spread), spread, [chosen]))[0]
@@ -123,7 +127,7 @@ def confirm_components(
         "loss_in_reverse": _share(-reverse, gap, puzzles),
         "random_sets": {
             "beaten": beaten,
-            "recoveries": (random / gap.mean()).tolist() if recovery else [],
+            "recoveries": (random / gap[few].mean()).tolist() if recovery else [],
         },
     }
 

@@ -32,7 +32,10 @@ def rate(share: float, places: int = 1) -> str:
 
 def percent(estimate: Estimate, places: int = 0) -> str:
     """Such as "83% (79 to 87)"."""
-    low, high = (rate(estimate[end], places)[:-1] for end in ("low", "high"))
+    low, high = (
+        rate(estimate["low"], places)[:-1],
+        f"{round(100 * estimate['high'], places) + 0:.{places}f}",
+    )
     return f"{rate(estimate['value'], places)} ({low} to {high})"
 
 
