@@ -11,7 +11,6 @@ import pandas as pd
 import torch
 from timing import Row, require_close, timed
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 from transformer_lens import patching
 
 import sudoku_interp as si
@@ -83,7 +82,7 @@ def matmul_rate(device: torch.device) -> float:
 
 @torch.no_grad()
 def compare_sweeps(device: torch.device, quick: bool) -> Iterator[Row]:
-    model, wrapped, rate = load(device), nnsight.NNsight(load(device)), matmul_rate(device)
+    model, wrapped = load(device), nnsight.NNsight(load(device))
     problems = si.hidden_singles(4 * N_PAIRS)
     other_grids = si.Pairs(problems[: 2 * N_PAIRS : 2], problems[2 * N_PAIRS + 1 :: 2])
     other_prompts = si.Pairs(problems[: 2 * N_PAIRS : 2], problems[1 : 2 * N_PAIRS : 2])
@@ -118,13 +117,6 @@ def compare_sweeps(device: torch.device, quick: bool) -> Iterator[Row]:
             "peak MB": {"ours": ours.megabytes, fastest: runs[fastest].megabytes},
             "largest difference": error,
         }
-        if not quick:
-            with FlopCounterMode(display=False) as counter:
-                sweep()
-            products = sum(
-                n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in str(op)
-            )
-            details["share of matrix-multiply rate"] = round(products / ours.seconds / rate, 2)
         yield Row(name, seconds[fastest] / ours.seconds, target, details)
 
 

@@ -100,6 +100,24 @@ def test_it_runs_what_applies_to_any_condition(tmp_path, name):
     assert "Digit rotation" in found.to_html()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["rows-simultaneous", "columns-hs-only"])
+def test_a_fall_on_rows_or_columns_with_no_gap_names_no_component(name, monkeypatch):
+    """The model has learned every row and house; only its reported accuracy is made to fall."""
+    model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", seed=1)
+    split = si.CONDITIONS[name].split
+    model.provenance = replace(model.provenance, condition=si.CONDITIONS[name])
+    accuracy, trained = Case.accuracy, replace(split.trained, digits=(1, 2, 3, 6))
+    monkeypatch.setattr(si.Split, "trained", trained)
+    monkeypatch.setattr(Case, "accuracy", lambda *args: {**accuracy(*args), "falls": True})
+    found = si.localise(model, n_twins=4)
+    (case,) = found.report["cases"]
+    assert case["name"] == str(split)
+    assert case["attention"]["n"] == 16
+    assert found.verdict in ("inconclusive", "not localised")
+    assert case["name"] in found.to_html()
+
+
 def test_one_grid_is_enough_and_a_grid_without_twins_skips_them(failing):
     assert (
         "too few of your grids" in si.localise(failing, [GRID], n_twins=2).report["puzzles"]["use"]

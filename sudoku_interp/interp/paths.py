@@ -193,13 +193,13 @@ def attribute_paths(
     senders: Site | Sequence[Site] | None = None,
     receivers: Site | Sequence[Site] | None = None,
     *,
-    steps: int = 5,
+    steps: int = 1,
     metric: Metric | None = None,
     all_lines: bool = False,
 ) -> PathResult:
-    """Estimate `patch_paths` for all paths from `steps` backward passes, by integrated gradients.
+    """Estimate `patch_paths` for all paths at once, from `steps` backward passes.
 
-    One step is plain attribution patching.
+    One step is plain attribution patching. More integrate the gradient toward the donor's input.
     """
     edges = _edges(model, pairs, senders, receivers)
     return _sweep(model, pairs, edges, metric, all_lines, check_int("steps", steps, 1))
