@@ -79,7 +79,7 @@ def compare_training(device: torch.device, quick: bool) -> Iterator[Row]:
 def compare_generation(device: torch.device, quick: bool) -> Iterator[Row]:
     model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", device=device)
     problems, plain = (
-        si.hidden_singles(256, model.provenance and model.provenance.condition.split.trained),
+        si.hidden_singles(256, si.CONDITIONS["digits-unpadded"].split.trained),
         PlainModel(model),
     )
 

@@ -122,9 +122,9 @@ class Pairs:
     @property
     def token_roles(self) -> list[str]:
         """A role for each single token that both sides have: "r1c1" to "r6c6", then the words."""
-        matched = (self.source >= 0).any(axis=0)
+        matched = np.flatnonzero((self.source >= 0).any(axis=0))
         names = (*roles.PLACES, *self.recipient.format.roles)
-        return [name for name, shared in zip(names, matched, strict=True) if shared]
+        return [names[position] for position in matched]
 
     @property
     def unmatched(self) -> list[str]:

@@ -77,7 +77,7 @@ class _Paths:
         gradients, effects = self._gradients(metric, steps), {}
         for sender in dict.fromkeys(sender for sender, _ in edges):
             for layer, values in self.inputs(sender):
-                products = {
+                products: dict[str, Tensor] = {
                     part: ((values[part] - self.own(part, layer)) * gradients[part, layer]).sum(
                         dim=-1
                     )
@@ -95,10 +95,13 @@ class _Paths:
         start = self.own("resid_pre", 0)
         end = self.patcher.edits[Site("resid_pre", 0)].apply(start, slice(None))
         keys = list(product(PARTS, range(1, self.model.cfg.n_layers)))
-        totals = {key: torch.zeros_like(self.own(*key)) for key in keys}
+        totals: dict[tuple[str, int], Tensor] = {
+            key: torch.zeros_like(self.own(*key)) for key in keys
+        }
         for step in range(steps):
             with torch.enable_grad():
-                resid, seen = start.lerp(end, step / steps).requires_grad_(), {}
+                resid = start.lerp(end, step / steps).requires_grad_()
+                seen: dict[tuple[str, int], Tensor] = {}
                 for layer, block in self.model.each_block():
                     q, k, v = block.project(resid, fused=True)
                     seen |= {("q", layer): q, ("k", layer): k, ("v", layer): v}
