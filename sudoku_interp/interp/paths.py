@@ -164,7 +164,7 @@ def _sweep(
     return PathResult(
         senders=[asdict(sender) for sender, _ in edges],
         receivers=[asdict(receiver) for _, receiver in edges],
-        method=f"integrated gradients, {steps} steps" if steps else "exact",
+        method={None: "exact", 1: "attribution"}.get(steps, f"integrated gradients, {steps} steps"),
         metric=metric_name(metric),
         recipient=values[0],
         donor=values[1],
