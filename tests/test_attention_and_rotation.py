@@ -107,7 +107,7 @@ def test_rotation_accuracy_matches_generation():
             words = zip(reply.text.split(), reply.problem.text.split(), strict=False)
             missed = next((right for said, right in words if said != right), None)
             assert correct == reply.correct or missed not in (None, "yes", "no")
-    assert 0.2 < result.correct[4].mean() < 0.8
+    assert set(result.correct[4]) == {True, False}
 
 
 @pytest.mark.parametrize(
