@@ -110,5 +110,6 @@ def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progre
                 folder.save(trainer)
                 saved = time.monotonic()
             bar.update(task, completed=trainer.done, total=trainer.total)
+    console.print(f"Scoring on {settings.recipe.test_size} test problems a set.", highlight=False)
     tests = generated_sets(settings.condition, settings.recipe.test_size)
     folder.save(trainer, score_sets(trainer.model.eval(), tests))
