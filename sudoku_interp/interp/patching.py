@@ -1,6 +1,6 @@
 """Activation patching by role, on any pairs and on twins."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 
 import numpy as np
@@ -59,9 +59,10 @@ class Patcher:
         pairs: Pairs,
         sites: set[Site],
         read: Int[np.ndarray, "batch read"],
+        also: Iterable[str] = (),
     ) -> None:
         kinds, length = {site.hook: site.kind for site in sites}, int(read.max()) + 1
-        self.baseline = Baseline(model, pairs.recipient.tokens, read, kinds)
+        self.baseline = Baseline(model, pairs.recipient.tokens, read, [*kinds, *also])
         source = pairs.source[:, :length]
         donor_read = np.take_along_axis(source, read, axis=1).clip(min=0)
         logits, cache = activations(model, pairs.donor.tokens[:, : source.max() + 1], kinds)

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sudoku_interp.errors import InputError, check_choice, check_int
-from sudoku_interp.interp.engine import Edit, activations, pick
+from sudoku_interp.interp.engine import Edit, pick
 from sudoku_interp.interp.memory import chunks
 from sudoku_interp.interp.pairs import Pairs
 from sudoku_interp.interp.patching import Metric, Patcher, metric_name, score
@@ -31,15 +31,13 @@ class _Paths:
         self, model: HookedSudokuTransformer, pairs: Pairs, senders: list[Site], all_lines: bool
     ) -> None:
         self.model, self.pairs = model, pairs
-        self.patcher = Patcher(
-            model, pairs, {*senders, Site("resid_pre", 0)}, pairs.readouts(all_lines)
-        )
-        self.baseline = self.patcher.baseline
         names = [hook_name(kind, layer) for kind in _FROZEN for layer in range(model.cfg.n_layers)]
-        self.cache = activations(model, pairs.recipient.tokens[:, : self.baseline.length], names)[1]
+        sites = {*senders, Site("resid_pre", 0)}
+        self.patcher = Patcher(model, pairs, sites, pairs.readouts(all_lines), also=names)
+        self.baseline = self.patcher.baseline
 
     def own(self, kind: str, layer: int) -> Tensor:
-        return self.cache[hook_name(kind, layer)]
+        return self.baseline.cache[hook_name(kind, layer)]
 
     def inputs(self, sender: Site) -> Iterator[tuple[int, dict[str, Tensor]]]:
         """Each later layer's Q, K and V. The norms on the way are computed afresh."""

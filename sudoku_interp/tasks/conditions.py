@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from sudoku_interp.errors import check_choice, check_float
 from sudoku_interp.tasks import formats
-from sudoku_interp.tasks.formats import Format, Layout
+from sudoku_interp.tasks.formats import Layout
 from sudoku_interp.tasks.splits import Split
 
 Regime = Literal["hs-only", "simultaneous", "curriculum"]
@@ -37,10 +37,6 @@ class Condition:
     @property
     def has_subtasks(self) -> bool:
         return self.regime != "hs-only"
-
-    @property
-    def hidden_single_format(self) -> Format:
-        return formats.HIDDEN_SINGLE if self.stepwise else formats.DIRECT_HIDDEN_SINGLE
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Condition:

@@ -12,7 +12,7 @@ from sudoku_interp.interp.evaluation import condition_of
 from sudoku_interp.interp.memory import chunks
 from sudoku_interp.interp.pairs import Pairs
 from sudoku_interp.interp.patch_result import PatchResult
-from sudoku_interp.interp.patching import Patcher, patch_twins, twin_difference
+from sudoku_interp.interp.patching import Patcher, patch_twins
 from sudoku_interp.interp.sites import Site
 from sudoku_interp.interp.statistics import (
     Estimate,
@@ -114,7 +114,7 @@ def confirm_components(
         "twin_difference": {
             "held_out": float(result.recipient.mean()),
             "within": float((result.recipient[0] + gap).mean()),
-            "naked_single": float(twin_difference(model, naked).mean()),
+            "naked_single": float(result.donor.mean()),
         },
         "gap": as_estimate(mean_interval(gap, puzzles)),
         "components": [
