@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from sudoku_interp.interp.diagnosis.localise import localise
     from sudoku_interp.interp.diagnosis.report import Diagnosis
     from sudoku_interp.interp.evaluation import Evaluation, evaluate
-    from sudoku_interp.interp.memory import memory_budget
     from sudoku_interp.interp.pairs import Pairs
     from sudoku_interp.interp.patch_result import PatchResult
     from sudoku_interp.interp.patching import patch, patch_twins, twin_difference
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
     from sudoku_interp.interp.twins import Twins, make_twins
     from sudoku_interp.model.config import SudokuConfig
     from sudoku_interp.model.hooked import HookedSudokuTransformer
+    from sudoku_interp.model.memory import memory_budget
     from sudoku_interp.storage.shipped import shipped_models
     from sudoku_interp.sudoku.grid import Grid
     from sudoku_interp.sudoku.notations import read_grids
@@ -70,7 +70,7 @@ _MODULES = {
     "interp.transfer": ("patch_layouts", "patch_naked_into_hidden"),
     "interp.paths": ("attribute_paths", "patch_paths"),
     "interp.path_result": ("PathResult",),
-    "interp.memory": ("memory_budget",),
+    "model.memory": ("memory_budget",),
     "interp.rotation": ("RotationResult", "digit_rotation"),
     "interp.diagnosis.report": ("Diagnosis",),
     "interp.diagnosis.localise": ("localise",),

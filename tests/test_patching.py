@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose
 
 import sudoku_interp as si
 from sudoku_interp import InputError, Pairs, Site
-from sudoku_interp.interp import engine, statistics
-from sudoku_interp.interp.memory import chunks
+from sudoku_interp.interp import engine, packing, statistics
 from sudoku_interp.interp.roles import CELL_ROLES, cell_roles
 from sudoku_interp.interp.sites import HEAD_KINDS, STREAM_KINDS
+from sudoku_interp.model.memory import chunks
 from sudoku_interp.tasks.vocabulary import NO, YES
 
 TWINS = si.make_twins(5, line=None)
@@ -64,15 +64,35 @@ def with_plain_hooks(model, pairs, group):
 
 
 @pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
-@settings(max_examples=45)
-@given(group=st.lists(sites(), min_size=1, max_size=3), donor=st.sampled_from(DONORS))
-def test_the_engine_equals_plain_hooks(norm, positions, group, donor):
+@settings(max_examples=30)
+@given(
+    groups=st.lists(st.lists(sites(), min_size=1, max_size=3), min_size=1, max_size=3),
+    donor=st.sampled_from(DONORS),
+)
+def test_the_engine_equals_plain_hooks(norm, positions, groups, donor):
     model = tiny_model(norm, positions)
     pairs = Pairs(donor.free, TWINS.blocked, TWINS.line, donor.line)
-    # The first patch shows that none leaves anything behind for the next.
-    result = si.patch(model, pairs, [Site("resid_pre", 1, "row"), group])
-    patched = result.effect[0, 1] + result.recipient[0]
-    assert_allclose(patched, with_plain_hooks(model, pairs, group), atol=1e-4)
+    result = si.patch(model, pairs, groups)
+    expected = [with_plain_hooks(model, pairs, group) for group in groups]
+    assert_allclose(result.effect[0] + result.recipient, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
+def test_sites_that_share_a_pass_do_not_see_each_other(norm, positions, monkeypatch):
+    model = tiny_model(norm, positions)
+    # The first two pairs are equal throughout, so their rows are skipped.
+    donors = si.Problems.of([TWINS.blocked[:2], TWINS.free[2:].rotate(1)])
+    pairs = Pairs(donors, TWINS.blocked, TWINS.line)
+    sweep = si.make_sites(model, ["r2c2", "candidate", "readout"], STREAM_KINDS + HEAD_KINDS)
+    sweep = [sweep[i] for i in np.random.default_rng(0).permutation(len(sweep))]
+    passes = []
+    monkeypatch.setattr(engine, "pack_tokens", lambda model: 400)
+    monkeypatch.setattr(engine, "Pack", lambda *args: passes.append(args) or packing.Pack(*args))
+    packed = si.patch(model, pairs, sweep).effect
+    assert 0 < len(passes) < len(sweep) / 10
+    with model.hooks([("hook_embed", lambda value, hook: value)]):
+        assert_allclose(packed, si.patch(model, pairs, sweep).effect, atol=1e-4)
+    assert np.abs(packed[..., 2:]).max() > 0.01
 
 
 def test_chunks_and_a_users_hooks_change_nothing(model):
@@ -98,10 +118,12 @@ def test_a_users_hook_is_honoured(model):
 
 
 def test_no_hook_remains_after_an_exception(model, monkeypatch):
-    def interrupt(*args):
-        raise KeyboardInterrupt
+    def interrupt(x):
+        if model.hook_dict["blocks.1.attn.hook_z"]._forward_hooks and x.shape[1] == 1:
+            raise KeyboardInterrupt
+        return x
 
-    monkeypatch.setattr(engine.Edit, "apply", interrupt)
+    monkeypatch.setattr(model.blocks[1].mlp, "forward", interrupt)
     with pytest.raises(KeyboardInterrupt):
         si.patch(model, Pairs(TWINS.blocked, TWINS.free), Site("z", 1, "readout", 0))
     assert not model.is_hooked()

@@ -33,7 +33,7 @@ def models(json: shared.Json = False) -> None:
         split = record.condition.split
         digits = [
             f"{digit}: {record.scores[f'held_out/digit {digit}']['whole_sequence']:7.2%}"
-            for digit in (split.values if split.kind == "digits" else ())
+            for digit in split.held_out_digits
         ]
         scores = [
             f"{held_out[key]:.2%}" if held_out else "" for key in ("whole_sequence", "final_answer")

@@ -15,12 +15,12 @@ from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.interp import roles, statistics
 from sudoku_interp.interp.engine import activations, logit_difference
 from sudoku_interp.interp.evaluation import condition_of
-from sudoku_interp.interp.memory import chunks
 from sudoku_interp.interp.result import Result
 from sudoku_interp.interp.roles import CELL_ROLES, Line
 from sudoku_interp.interp.sites import hook_name
 from sudoku_interp.interp.twins import Twins
 from sudoku_interp.model.hooked import AnyProblems, HookedSudokuTransformer
+from sudoku_interp.model.memory import chunks
 from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.formats import LINE_ROLES
@@ -218,6 +218,6 @@ def _attend(
         "digits": problems.digits,
         "logit_difference": torch.cat(differences).float().cpu().numpy(),
         "truth": problems.line_answers[each, lines - 1] if form.lines else problems.answers,
-        "held_out_digits": list(split.values) if split.kind == "digits" else [],
+        "held_out_digits": list(split.held_out_digits),
         "patterns": kept,
     }

@@ -1,7 +1,8 @@
 """Activation patching by role, on any pairs and on twins."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
+from itertools import chain
 
 import numpy as np
 import torch
@@ -9,22 +10,16 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from sudoku_interp.errors import InputError
-from sudoku_interp.interp.engine import (
-    Baseline,
-    Edit,
-    ReadLogits,
-    activations,
-    logit_difference,
-    pick,
-    position_first,
-)
-from sudoku_interp.interp.memory import chunks
+from sudoku_interp.interp.edits import Edit, position_first
+from sudoku_interp.interp.engine import Baseline, ReadLogits, activations, logit_difference, pick
 from sudoku_interp.interp.pairs import Pairs
 from sudoku_interp.interp.patch_result import PatchResult
 from sudoku_interp.interp.sites import Site, Sweep, as_groups, make_sites
 from sudoku_interp.interp.statistics import puzzle_ids
 from sudoku_interp.interp.twins import Twins
+from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.memory import chunks
 from sudoku_interp.tasks.batch import Problems
 
 #: Takes the read-out logits of some of the pairs, and those pairs; gives one number a pair.
@@ -38,6 +33,16 @@ PATTERN_NOTE = (
 
 def metric_name(metric: Metric | None) -> str:
     return "logit difference" if metric is None else getattr(metric, "__name__", "metric")
+
+
+def score_each(
+    metric: Metric | None,
+    runs: Iterable[Float[Tensor, "variant batch read d_vocab"]],
+    pairs: Pairs,
+) -> Float[Tensor, "variants batch"]:
+    if metric is None:
+        return torch.cat([logit_difference(logits).mean(dim=-1) for logits in runs])
+    return torch.stack([score(metric, logits, pairs) for some in runs for logits in some])
 
 
 def score(metric: Metric | None, logits: ReadLogits, pairs: Pairs) -> Float[Tensor, "batch"]:
@@ -67,18 +72,20 @@ class Patcher:
         donor_read = np.take_along_axis(source, read, axis=1).clip(min=0)
         logits, cache = activations(model, pairs.donor.tokens[:, : source.max() + 1], kinds)
         #: Meaningful at the positions in `read` that have a counterpart.
-        self.donor_logits = pick(logits, torch.as_tensor(donor_read, device=model.device))
+        self.donor_logits = pick(logits, send(donor_read, model.device))
 
-        index, values, differs = torch.as_tensor(source, device=model.device), {}, {}
+        index, values, differs = send(source, model.device), {}, {}
         for hook, kind in kinds.items():
             values[hook] = _aligned(kind, cache.pop(hook), index)
             unequal = values[hook] != position_first(kind, self.baseline.cache[hook])
-            differs[hook] = unequal.any(dim=-1).any(dim=0).view(length, -1).any(dim=1).cpu().numpy()
+            differs[hook] = unequal.flatten(2).any(dim=2).cpu().numpy()
         masks = {role: pairs.where(role)[:, :length] for role in {site.role for site in sites}}
-        self.edits = {s: Edit.of(s, masks[s.role], values[s.hook], differs[s.hook]) for s in sites}
+        self.edits = {s: Edit(s, masks[s.role], values[s.hook], differs[s.hook]) for s in sites}
 
-    def run(self, group: tuple[Site, ...]) -> ReadLogits:
-        return self.baseline.rerun([self.edits[site] for site in group])
+    def run(
+        self, groups: Sequence[Sequence[Site]]
+    ) -> Iterator[Float[Tensor, "group batch read d_vocab"]]:
+        return self.baseline.rerun([[self.edits[site] for site in group] for group in groups])
 
 
 def _aligned(kind: str, donor: Tensor, source: Int[Tensor, "batch pos"]) -> Tensor:
@@ -107,9 +114,8 @@ def _measure(
     for at in chunks(model, len(pairs)):
         some = pairs[at]
         patcher = Patcher(model, some, sites, some.readouts(all_lines))
-        rows = [score(metric, x, some) for x in (patcher.baseline.logits, patcher.donor_logits)]
-        rows += [score(metric, patcher.run(group), some) for group in groups]
-        columns.append(torch.stack(rows).float().cpu())
+        sides = torch.stack([patcher.baseline.logits, patcher.donor_logits])
+        columns.append(score_each(metric, chain([sides], patcher.run(groups)), some).float().cpu())
         del patcher
     return torch.cat(columns, dim=1).numpy()
 

@@ -11,16 +11,19 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sudoku_interp.errors import InputError, check_choice, check_int
-from sudoku_interp.interp.engine import Edit, pick
-from sudoku_interp.interp.memory import chunks
+from sudoku_interp.interp.edits import Edit
+from sudoku_interp.interp.engine import pick
 from sudoku_interp.interp.pairs import Pairs
-from sudoku_interp.interp.patching import Metric, Patcher, metric_name, score
+from sudoku_interp.interp.patching import Metric, Patcher, metric_name, score, score_each
 from sudoku_interp.interp.path_result import PathResult
 from sudoku_interp.interp.sites import Site, hook_name, make_sites
 from sudoku_interp.interp.statistics import puzzle_ids
 from sudoku_interp.model.attention import PARTS
+from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.memory import chunks
 
+Edge = tuple[Site, Site]
 _FROZEN = ("resid_pre", "z", "attn_out", "mlp_out", *PARTS)
 
 
@@ -43,7 +46,7 @@ class _Paths:
         """Each later layer's Q, K and V. The norms on the way are computed afresh."""
         blocks, post_norm = dict(self.model.each_block()), self.model.cfg.norm == "post"
         z = self.own("z", sender.layer)
-        moved = self.patcher.edits[sender].apply(z, slice(None)) - z
+        moved = self.patcher.edits[sender].apply(z) - z
         written = einsum(
             moved, blocks[sender.layer].attn.W_O, "b p head d_head, head d_head d -> b p d"
         )
@@ -57,41 +60,43 @@ class _Paths:
                 dict(zip(PARTS, blocks[layer + 1].project(resid, fused=True), strict=True)),
             )
 
-    def exact(
-        self, edges: list[tuple[Site, Site]], metric: Metric | None
-    ) -> Float[Tensor, "edge batch"]:
-        effects, plain = {}, score(metric, self.baseline.logits, self.pairs)
+    def _received(self, edges: list[Edge]) -> Iterator[tuple[list[Edge], list[Edit]]]:
+        """For each sender and later layer, those edges and what each one's receiver is given."""
+        length = self.baseline.length
+        masks = {
+            role: self.pairs.tokens_with(role)[:, :length] for role in {r.role for _, r in edges}
+        }
         for sender in dict.fromkeys(sender for sender, _ in edges):
             for layer, values in self.inputs(sender):
-                for receiver in (r for s, r in edges if s == sender and r.layer == layer):
-                    where = self.pairs.tokens_with(receiver.role)[:, : self.baseline.length]
-                    logits = self.baseline.rerun([Edit.of(receiver, where, values[receiver.kind])])
-                    effects[sender, receiver] = score(metric, logits, self.pairs) - plain
+                if some := [(s, r) for s, r in edges if s == sender and r.layer == layer]:
+                    yield some, [Edit(r, masks[r.role], values[r.kind]) for _, r in some]
+
+    def exact(self, edges: list[Edge], metric: Metric | None) -> Float[Tensor, "edge batch"]:
+        effects: dict[Edge, Tensor] = {}
+        plain = score(metric, self.baseline.logits, self.pairs)
+        for some, edits in self._received(edges):
+            runs = self.baseline.rerun([[edit] for edit in edits])
+            effects |= zip(some, score_each(metric, runs, self.pairs) - plain, strict=True)
         return torch.stack([effects[edge] for edge in edges])
 
     def estimated(
-        self, edges: list[tuple[Site, Site]], metric: Metric | None, steps: int
+        self, edges: list[Edge], metric: Metric | None, steps: int
     ) -> Float[Tensor, "edge batch"]:
         gradients, effects = self._gradients(metric, steps), {}
-        for sender in dict.fromkeys(sender for sender, _ in edges):
-            for layer, values in self.inputs(sender):
-                products: dict[str, Tensor] = {
-                    part: ((values[part] - self.own(part, layer)) * gradients[part, layer]).sum(
-                        dim=-1
-                    )
-                    for part in PARTS
-                }
-                for receiver in (r for s, r in edges if s == sender and r.layer == layer):
-                    where = self.pairs.tokens_with(receiver.role)[:, : self.baseline.length]
-                    heads = products[receiver.kind]
-                    each = heads.sum(dim=-1) if receiver.head is None else heads[..., receiver.head]
-                    effects[sender, receiver] = (each * torch.as_tensor(where).to(each)).sum(dim=1)
+        for some, edits in self._received(edges):
+            products: dict[str, Tensor] = {}
+            for edge, edit in zip(some, edits, strict=True):
+                key = kind, _ = edit.site.kind, edit.site.layer
+                if kind not in products:
+                    products[kind] = ((edit.value - self.own(*key)) * gradients[key]).sum(dim=-1)
+                where = send(edit.mask(self.model.cfg.n_heads)[..., 0], self.model.device)
+                effects[edge] = (products[kind] * where).sum(dim=(1, 2))
         return torch.stack([effects[edge] for edge in edges])
 
     def _gradients(self, metric: Metric | None, steps: int) -> dict[tuple[str, int], Tensor]:
         """The metric's mean gradient as the input moves from the recipient's toward the donor's."""
         start = self.own("resid_pre", 0)
-        end = self.patcher.edits[Site("resid_pre", 0)].apply(start, slice(None))
+        end = self.patcher.edits[Site("resid_pre", 0)].apply(start)
         keys = list(product(PARTS, range(1, self.model.cfg.n_layers)))
         totals: dict[tuple[str, int], Tensor] = {
             key: torch.zeros_like(self.own(*key)) for key in keys
@@ -121,7 +126,7 @@ def _edges(
     pairs: Pairs,
     senders: Site | Sequence[Site] | None,
     receivers: Site | Sequence[Site] | None,
-) -> list[tuple[Site, Site]]:
+) -> list[Edge]:
     sides = []
     for name, given, kinds in (("sender", senders, ("z",)), ("receiver", receivers, PARTS)):
         sites = make_sites(model, "all", kinds) if given is None else given
@@ -140,7 +145,7 @@ def _edges(
 def _sweep(
     model: HookedSudokuTransformer,
     pairs: Pairs,
-    edges: list[tuple[Site, Site]],
+    edges: list[Edge],
     metric: Metric | None,
     all_lines: bool,
     steps: int | None,

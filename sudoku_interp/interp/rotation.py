@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,18 +15,18 @@ from torch import Tensor
 
 from sudoku_interp.errors import InputError, check_choice
 from sudoku_interp.interp import roles, statistics
+from sudoku_interp.interp.edits import Edit
 from sudoku_interp.interp.engine import (
     Baseline,
-    Edit,
     ReadLogits,
     activations,
     logit_difference,
 )
 from sudoku_interp.interp.evaluation import condition_of
-from sudoku_interp.interp.memory import chunks
 from sudoku_interp.interp.result import Result
 from sudoku_interp.interp.sites import Site, hook_name
 from sudoku_interp.model.hooked import AnyProblems, HookedSudokuTransformer
+from sudoku_interp.model.memory import chunks
 from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS, SIZE
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.generate import make_rng
@@ -128,18 +128,18 @@ def digit_rotation(
         values = {"zero": dict.fromkeys(hooks, zeros), "mean": means}
         if "resample" in ablations:
             values["resample"] = activations(model, tokens[others[at]], hooks)[1]
-        rows = [marker.mark(baseline.logits)]
-        for ablation, layer, head in product(ablations, layers, heads):
-            edit = Edit.of(Site("z", layer, role, head), where[at], values[ablation][hooks[layer]])
-            rows.append(marker.mark(baseline.rerun([edit])))
-        columns.append(torch.stack(rows, dim=1))
+        variants = [
+            [Edit(Site("z", layer, role, head), where[at], values[ablation][hooks[layer]])]
+            for ablation, layer, head in product(ablations, layers, heads)
+        ]
+        runs = chain([baseline.logits], chain.from_iterable(baseline.rerun(variants)))
+        columns.append(torch.stack([marker.mark(logits) for logits in runs], dim=1))
     correct, margin = torch.cat(columns, dim=2).cpu().numpy().reshape(2, -1, SIZE, len(base))
     shape = (len(ablations), len(layers), len(heads), SIZE, len(base))
-    split = condition_of(model).split
     return RotationResult(
         ablations=ablations,
         role=role,
-        held_out_digits=list(split.values) if split.kind == "digits" else [],
+        held_out_digits=list(condition_of(model).split.held_out_digits),
         correct=correct[0] > 0,
         margin=margin[0],
         ablated_correct=correct[1:].reshape(shape) > 0,

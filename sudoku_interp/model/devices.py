@@ -1,10 +1,17 @@
 """Choosing a device."""
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from sudoku_interp.errors import InputError
 
 Device = str | torch.device | None
+
+
+def send(array: np.ndarray, device: torch.device) -> Tensor:
+    """An array as a tensor on the device. Unlike a plain copy, this does not wait for a GPU."""
+    return torch.as_tensor(np.ascontiguousarray(array), device="cpu").to(device, non_blocking=True)
 
 
 def resolve_device(device: Device = None) -> torch.device:

@@ -71,6 +71,10 @@ class Split:
             return Scope(houses=("column",))
         return Scope(rows=self.values) if self.kind == "rows" else Scope(digits=self.values)
 
+    @property
+    def held_out_digits(self) -> tuple[int, ...]:
+        return self.values if self.kind == "digits" else ()
+
     def __str__(self) -> str:
         listed = " and ".join(map(str, self.values))
         plural = "s" * (len(self.values) > 1)

@@ -9,7 +9,6 @@ from jaxtyping import Float
 
 from sudoku_interp.interp.diagnosis.shift import Sides
 from sudoku_interp.interp.evaluation import condition_of
-from sudoku_interp.interp.memory import chunks
 from sudoku_interp.interp.pairs import Pairs
 from sudoku_interp.interp.patch_result import PatchResult
 from sudoku_interp.interp.patching import Patcher, patch_twins
@@ -24,6 +23,7 @@ from sudoku_interp.interp.statistics import (
 )
 from sudoku_interp.interp.transfer import naked_twins, twin_gap
 from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.memory import chunks
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.formats import LINE_ROLES, N_LINES
@@ -171,9 +171,8 @@ def accuracy_with_strangers(
     for at in chunks(model, len(problems)):
         pairs = Pairs(donors[at], problems[at])
         patcher = Patcher(model, pairs, set(group), np.tile(written - 1, (len(pairs), 1)))
-        said = (
-            torch.stack([patcher.baseline.logits, patcher.run(group)]).argmax(dim=-1).cpu().numpy()
-        )
+        both = torch.cat([patcher.baseline.logits[None], *patcher.run([group])])
+        said = both.argmax(dim=-1).cpu().numpy()
         marks.append((said == pairs.recipient.tokens[:, written]).all(axis=-1))
     before, after = (proportion_interval(float(m.mean()), len(m)) for m in np.concatenate(marks, 1))
     return {"n": len(problems), "before": before, "after": after}

@@ -1,4 +1,4 @@
-"""How many sequences a probe runs at once."""
+"""How much a probe or an evaluation runs at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,8 @@ from sudoku_interp.model.network import Network
 _GIGABYTES: ContextVar[float] = ContextVar("memory budget", default=2.0)
 #: On a CPU, larger batches leave the processor's caches and run slower.
 CPU_CHUNK = 128
+#: The most patches whose logits are held at once.
+PACK_VARIANTS = 64
 
 
 @contextmanager
@@ -23,13 +25,19 @@ def memory_budget(gigabytes: float) -> Iterator[None]:
         _GIGABYTES.reset(token)
 
 
+def pack_tokens(model: Network) -> int:
+    """How many tokens a layer the patches of one pass may recompute. A GPU wants few, large passes."""
+    return model.cfg.n_ctx * (1 if model.device.type == "cpu" else 4)
+
+
 def _bytes_per_pair(model: Network) -> int:
     """At worst every kind of site is kept for both sides, beside one layer's temporaries."""
     cfg = model.cfg
     width, patterns = max(cfg.d_model, cfg.n_heads * cfg.d_head), cfg.n_heads * cfg.n_ctx
     kept = 2 * cfg.n_layers * (9 * width + patterns)
-    working = 8 * width + 3 * cfg.d_mlp + 4 * patterns
-    return cfg.n_ctx * (kept + working) * cfg.dtype.itemsize
+    packed = pack_tokens(model)
+    working = 12 * width + 3 * cfg.d_mlp + 4 * cfg.n_heads * (cfg.n_ctx + packed)
+    return (cfg.n_ctx * kept + packed * working) * cfg.dtype.itemsize
 
 
 def chunks(model: Network, n: int) -> list[slice]:
