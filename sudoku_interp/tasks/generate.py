@@ -152,11 +152,15 @@ def full_houses(
 
 
 def naked_singles_on(
-    grids: Grids, rng: np.random.Generator, lines: int, layout: Layout
+    grids: Grids,
+    rng: np.random.Generator,
+    lines: int,
+    layout: Layout,
+    empty_odds: float = EMPTY_CELL_ODDS,
 ) -> Problems:
     """One Naked Single a grid, about any digit and distinct cells, most of them empty."""
     form = formats.naked_single_format(lines, layout)
-    waits = rng.exponential(size=grids.shape) / np.where(grids == 0, EMPTY_CELL_ODDS, 1)
+    waits = rng.exponential(size=grids.shape) / np.where(grids == 0, empty_odds, 1)
     cells = rng.permuted(waits.argsort(axis=1)[:, : form.lines], axis=1)
     return Problems.about_cells(layout, grids, rng.integers(1, SIZE + 1, len(grids)), cells)
 

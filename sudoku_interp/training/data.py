@@ -5,6 +5,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from sudoku_interp.sudoku.sampling import random_grids
 from sudoku_interp.tasks import generate
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.conditions import Condition
@@ -31,11 +32,12 @@ def training_sets(condition: Condition, recipe: Recipe, seed: int) -> dict[str, 
     )
     if recipe.shared_grids:
         full = generate.full_houses_on(hidden.grids, rng, wrong)
-        naked = generate.naked_singles_on(hidden.grids, rng, lines, layout)
+        grids = hidden.grids
     else:
         n = recipe.subtask_problems
         full = generate.full_houses(n, seed=rng, pool="train", wrong_digit_share=wrong)
-        naked = generate.naked_singles(n, lines=lines, layout=layout, seed=rng, pool="train")
+        grids = random_grids(n, rng, "train")
+    naked = generate.naked_singles_on(grids, rng, lines, layout, recipe.empty_cell_odds)
     return {"hidden_single": hidden, "full_house": full, "naked_single": naked}
 
 

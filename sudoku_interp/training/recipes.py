@@ -52,6 +52,26 @@ class Recipe:
     validation_size: int
     test_size: int = 2000
 
+    #: Adam's rate on the embeddings, as a multiple of `adam_lr`.
+    embedding_rate: float = 1.0
+    #: Decoupled decay of the blocks' matrices: the share lost in an update is this times the rate.
+    weight_decay: float = 0.0
+    #: Multiply the initial embeddings, and the initial query and key weights.
+    embedding_scale: float = 1.0
+    query_key_scale: float = 1.0
+    #: The correlation of the first layer's initial key weights with its query weights.
+    query_key_tie: float = 0.0
+    soap_memory: float = 0.0
+    #: How much likelier a Naked Single in training is to ask about an empty cell than a filled one.
+    empty_cell_odds: float = 4.0
+    #: Multiplies the first layer's initial value and output weights.
+    first_value_scale: float = 1.0
+    value_scale: float = 1.0
+    #: The share of `batch_size` that Full Houses get.
+    full_house_share: float = 1.0
+    #: Multiplies the condition's ALiBi slopes.
+    alibi_scale: float = 1.0
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "adam_betas", tuple(self.adam_betas))
         sizes = ("hidden_singles", "hidden_singles_alone", "subtask_problems", "batch_size")

@@ -49,7 +49,7 @@ class Settings:
             final_norm=recipe.final_norm,
             dropout=recipe.dropout,
             positions=self.condition.positions,
-            alibi_scale=self.condition.alibi_scale,
+            alibi_scale=self.condition.alibi_scale * recipe.alibi_scale,
             device="cpu",
         )
 

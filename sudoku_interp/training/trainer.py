@@ -25,6 +25,19 @@ class Trainer:
         self.settings, recipe, seed = settings, settings.recipe, settings.seed
         torch.manual_seed(seed)
         self.model = HookedSudokuTransformer(settings.config()).to(device)
+        with torch.no_grad():
+            for name, weight in self.model.named_parameters():
+                if name.startswith("embed."):
+                    weight *= recipe.embedding_scale
+                elif name.endswith(("W_Q", "W_K")):
+                    weight *= recipe.query_key_scale
+                elif name.endswith(("W_V", "W_O")):
+                    weight *= recipe.first_value_scale if name.startswith("blocks.0") else recipe.value_scale
+            attn, tie = self.model.blocks[0].attn, recipe.query_key_tie
+            if tie:
+                attn.W_K.copy_(attn.W_Q * min(tie, 1) + attn.W_K * max(0, 1 - tie**2) ** 0.5)
+                attn.W_K *= max(tie, 1)
+                attn.W_Q *= max(tie, 1)
         sets = training_sets(settings.condition, recipe, seed)
         self.data = {task: TaskData(p, recipe, seed, device) for task, p in sets.items()}
         self.validation = generated_sets(
@@ -37,7 +50,10 @@ class Trainer:
         self.optimisers: list[torch.optim.Optimizer] = [
             torch.optim.Adam(rest, recipe.adam_lr, recipe.adam_betas, fused=True)
         ]
-        if matrices:
+        if recipe.soap_memory:
+            from sudoku_interp.training.soap import Soap
+            self.optimisers.append(Soap([(name, named[name]) for name in matrices], recipe.muon_lr, recipe.muon_momentum, recipe.soap_memory))
+        elif matrices:
             muon = Muon(
                 [(name, named[name]) for name in matrices], recipe.muon_lr, recipe.muon_momentum
             )
@@ -74,8 +90,13 @@ class Trainer:
             grid, text = data.batch(self.done)
             if prefix is None or not self.settings.recipe.shared_grids:
                 prefix = Prefix.of_grid(self.model, grid)
+            n = len(text)
+            if task == "full_house":
+                n = max(1, round(n * self.settings.recipe.full_house_share))
+            text = text[:n]
+            part = Prefix(self.model, [k[:n] for k in prefix.keys], [v[:n] for v in prefix.values]) if n < len(grid) else prefix
             ids = self.model.positions.ids(len(text), text.shape[1] - 1, text.device)
-            logits, _ = prefix.extend(text[:, :-1], ids, data.read)
+            logits, _ = part.extend(text[:, :-1], ids, data.read)
             each = F.cross_entropy(logits.float().mT, text[:, data.read + 1], reduction="none")
             losses[task] = (each.mean(dim=0) * data.weights).sum()
         return losses
@@ -91,9 +112,18 @@ class Trainer:
         torch.stack(list(losses.values())).sum().backward()
         if self.settings.recipe.clip:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.recipe.clip)
+        recipe = self.settings.recipe
+        with torch.no_grad():
+            before = [w.clone() for w in self.model.embed.parameters()]
+            for name, weight in self.model.blocks.named_parameters():
+                if ".W_" in name and recipe.weight_decay:
+                    weight *= 1 - recipe.weight_decay * (recipe.muon_lr or recipe.adam_lr) * self.rate()
         for optimiser in self.optimisers:
             optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * self.rate()
             optimiser.step()
+        with torch.no_grad():
+            for w, b in zip(self.model.embed.parameters(), before):
+                w.copy_(b.lerp(w, recipe.embedding_rate))
         self.done += 1
         for task, loss in losses.items():
             self._losses.setdefault(task, []).append(loss.detach())
