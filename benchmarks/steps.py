@@ -12,6 +12,7 @@ from torch import Tensor
 
 import sudoku_interp as si
 from sudoku_interp.model.generation import generate
+from sudoku_interp.training.loss import task_losses
 from sudoku_interp.training.settings import Settings, best_precision
 from sudoku_interp.training.trainer import Trainer
 
@@ -27,6 +28,9 @@ def plain_loss(plain: PlainModel, trainer: Trainer, update: int) -> Tensor:
 
 def compare_training(device: torch.device, quick: bool) -> Iterator[Row]:
     precision, repeats = best_precision(device), 2 if quick else 3
+    if on_gpu := device.type == "cuda":
+        # The first updates compile the step and capture its graph.
+        repeats = 20
     small_data = replace(si.RECIPES["paper"], hidden_singles=2000, subtask_problems=2000)
     trainers = [
         Trainer(
@@ -37,6 +41,7 @@ def compare_training(device: torch.device, quick: bool) -> Iterator[Row]:
                 precision,
             ),
             device,
+            compiled=on_gpu,
         )
         for shared in (False, True)
     ]
@@ -46,7 +51,7 @@ def compare_training(device: torch.device, quick: bool) -> Iterator[Row]:
             still = si.HookedSudokuTransformer(replace(trainer.model.cfg, dropout=0.0))
             still.load_state_dict(trainer.model.state_dict())
             trainer.model.eval()
-            ours = torch.stack(list(trainer.losses().values())).sum()
+            ours = task_losses(trainer.model, list(trainer.batches().values())).sum()
             errors.append(
                 require_close("training", ours, plain_loss(PlainModel(still), trainer, 0), 1e-4)
             )
@@ -68,7 +73,7 @@ def compare_training(device: torch.device, quick: bool) -> Iterator[Row]:
         run = timed(trainer.update, device, repeats)
         details = {
             "precision": precision,
-            "seconds": {"ours": round(run.seconds, 2), "plain": round(peer.seconds, 2)},
+            "seconds": {"ours": round(run.seconds, 4), "plain": round(peer.seconds, 4)},
             "peak MB": {"ours": run.megabytes, "plain": peer.megabytes},
             "difference in loss": error,
         }

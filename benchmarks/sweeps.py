@@ -9,7 +9,7 @@ import nnsight
 import numpy as np
 import pandas as pd
 import torch
-from timing import Row, require_close, timed
+from timing import Row, WeightProducts, require_close, timed
 from torch import Tensor
 from transformer_lens import patching
 
@@ -117,6 +117,11 @@ def compare_sweeps(device: torch.device, quick: bool) -> Iterator[Row]:
             "peak MB": {"ours": ours.megabytes, fastest: runs[fastest].megabytes},
             "largest difference": error,
         }
+        if not quick:
+            with WeightProducts() as counted:
+                sweep()
+            share = counted.flops / ours.seconds / matmul_rate(device)
+            details["share of the matrix-multiply rate"] = round(share, 2)
         yield Row(name, seconds[fastest] / ours.seconds, target, details)
 
 

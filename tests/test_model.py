@@ -176,12 +176,3 @@ def test_the_config_follows_the_model(model):
 def test_bad_calls(model, call, message):
     with pytest.raises(InputError, match=message):
         call(model)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_agrees_with_the_cpu(trained):
-    on_gpu = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", device="cuda")
-    twins = si.make_twins(4)
-    assert on_gpu.solve(PROBLEM).text == trained.solve(PROBLEM).text
-    effects = [si.patch_naked_into_hidden(m, twins).effect for m in (trained, on_gpu)]
-    np.testing.assert_allclose(*effects, atol=1e-2)

@@ -31,6 +31,12 @@ def train(
     precision: Annotated[
         str | None, typer.Option(help="float32 or bfloat16; what suits the hardware.")
     ] = None,
+    compiled: Annotated[
+        bool | None,
+        typer.Option(
+            "--compile/--no-compile", help="Compile the update; by default on a GPU only."
+        ),
+    ] = None,
     device: shared.Device = None,
     json: shared.Json = False,
 ) -> None:
@@ -50,6 +56,7 @@ def train(
         "seed": seed,
         "steps": steps,
         "precision": precision,
+        "compiled": compiled,
     }
     try:
         record = run.train(

@@ -30,10 +30,10 @@ def activations(
     model: HookedSudokuTransformer, tokens: Int[np.ndarray, "batch pos"], hooks: Iterable[str]
 ) -> tuple[Float[Tensor, "batch pos d_vocab"], dict[str, Tensor]]:
     model.require_eval("a probe")
-    names = sorted(set(hooks))
+    names, sent = sorted(set(hooks)), send(tokens, model.device)
     if not names:
-        return model(torch.as_tensor(tokens)), {}
-    logits, cache = model.run_with_cache(torch.as_tensor(tokens), names_filter=names)
+        return model(sent), {}
+    logits, cache = model.run_with_cache(sent, names_filter=names)
     return logits, cache.cache_dict
 
 

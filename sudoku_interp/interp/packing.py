@@ -111,7 +111,7 @@ class Pack:
         return _select(value, 1, self._index(np.flatnonzero(wanted[held])))
 
     def _merged(self, layer: int, kind: str, wanted: Held, held: Held, value: Tensor) -> Tensor:
-        """The activation at `wanted`: `value` at the tokens that it holds, else the unedited one."""
+        """The activation at `wanted`: `value` where it is `held`, and else the unedited one."""
         if held[wanted].all():
             return value
         cached = self._cached(layer, kind, np.nonzero(wanted)[1])

@@ -5,13 +5,15 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from sudoku_interp.model.memory import slices
 from sudoku_interp.model.network import Network, PositionIds
 from sudoku_interp.model.prefix import Prefix
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.vocabulary import EOS, FIRST_WORD, MAX_TEXT, PAD
 
-_CHUNK = 256
+#: The fastest batches on a CPU, for one new token at a time and for a whole text.
+_WRITING, _READING = 256, 64
 
 
 @torch.no_grad()
@@ -26,8 +28,8 @@ def generate(
     if ids is None:
         ids = model.positions.ids(1, MAX_TEXT, model.device)
     ids = ids.to(model.device).expand(len(problems), -1)
-    chunks = [slice(start, start + _CHUNK) for start in range(0, len(problems), _CHUNK)]
-    return torch.cat([_complete(model, problems[at], ids[at]) for at in chunks]).cpu().numpy()
+    parts = slices(model, len(problems), _WRITING)
+    return torch.cat([_complete(model, problems[at], ids[at]) for at in parts]).cpu().numpy()
 
 
 @torch.no_grad()
@@ -38,8 +40,7 @@ def writes_correctly(model: Network, problems: Problems, ids: PositionIds) -> Bo
     """
     written = torch.as_tensor(np.flatnonzero(problems.format.generated), device=model.device)
     ids, found = ids.to(model.device).expand(len(problems), -1), []
-    for start in range(0, len(problems), _CHUNK // 4):
-        at = slice(start, start + _CHUNK // 4)
+    for at in slices(model, len(problems), _READING):
         tokens = torch.as_tensor(problems[at].tokens, device=model.device)
         grid, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:]
         logits, _ = Prefix.of_grid(model, grid).extend(

@@ -16,7 +16,7 @@ PACK_VARIANTS = 64
 
 @contextmanager
 def memory_budget(gigabytes: float) -> Iterator[None]:
-    """Keep the activations that probes hold under this size. It is 2 GB outside any such block."""
+    """Keep the activations of probes and evaluations under this size; otherwise it is 2 GB."""
     check_float("the memory budget", gigabytes, 0)
     token = _GIGABYTES.set(gigabytes)
     try:
@@ -26,7 +26,7 @@ def memory_budget(gigabytes: float) -> Iterator[None]:
 
 
 def pack_tokens(model: Network) -> int:
-    """How many tokens a layer the patches of one pass may recompute. A GPU wants few, large passes."""
+    """How many tokens one pass over patches may recompute a layer. A GPU wants large passes."""
     return model.cfg.n_ctx * (1 if model.device.type == "cpu" else 4)
 
 
@@ -40,13 +40,19 @@ def _bytes_per_pair(model: Network) -> int:
     return (cfg.n_ctx * kept + packed * working) * cfg.dtype.itemsize
 
 
+def slices(model: Network, n: int, cpu_chunk: int) -> list[slice]:
+    """Batches that fit the budget, of one sequence at the least."""
+    size = max(1, int(_GIGABYTES.get() * 1e9) // _bytes_per_pair(model))
+    if model.device.type == "cpu":
+        size = min(size, cpu_chunk)
+    return [slice(start, start + size) for start in range(0, n, size)]
+
+
 def chunks(model: Network, n: int) -> list[slice]:
+    """A probe's batches."""
     needed, budget = _bytes_per_pair(model), _GIGABYTES.get()
-    size = int(budget * 1e9) // needed
-    if not size:
+    if needed > budget * 1e9:
         raise InputError(
             f"one pair needs {needed / 1e9:.4f} GB, over the memory budget of {budget} GB."
         )
-    if model.device.type == "cpu":
-        size = min(size, CPU_CHUNK)
-    return [slice(start, start + size) for start in range(0, n, size)]
+    return slices(model, n, CPU_CHUNK)

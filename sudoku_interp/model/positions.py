@@ -49,7 +49,7 @@ class SortedRandomLabels(Sinusoidal):
 
     def ids(self, batch: int, length: int, device: torch.device) -> Int[Tensor, "#batch text"]:
         labels = self.draw(batch) if self.training else self.draw(1, self.cfg.srl_seed)
-        return labels[:, :length].to(device)
+        return labels[:, :length].to(device, non_blocking=True)
 
 
 class ALiBi(Positions):

@@ -25,7 +25,7 @@ class Prefix:
 
     @classmethod
     def of_grid(cls, model: Network, grid: Int[Tensor, "batch 36"]) -> "Prefix":
-        if model.is_hooked():
+        if not torch.compiler.is_compiling() and model.is_hooked():
             raise InputError(
                 "a shared-grid run cannot honour hooks; call the model itself instead."
             )
@@ -40,6 +40,12 @@ class Prefix:
             keys.append(k)
             values.append(v)
         return cls(model, keys, values)
+
+    def first(self, n: int) -> "Prefix":
+        """The prefix of the first `n` sequences."""
+        if n == len(self.keys[0]):
+            return self
+        return Prefix(self.model, [k[:n] for k in self.keys], [v[:n] for v in self.values])
 
     def extend(
         self,

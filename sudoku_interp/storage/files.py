@@ -16,7 +16,7 @@ PathLike = str | os.PathLike[str]
 Header = dict[str, Any]
 
 #: The version of each format that this release writes, and the newest that it reads.
-VERSIONS = {"checkpoint": 1, "run": 1, "run-state": 1, "result": 1, "report": 1}
+VERSIONS = {"checkpoint": 1, "run": 2, "run-state": 1, "result": 1, "report": 1}
 _PROJECT = "sudoku-interp"
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sudoku_interp.errors import check_choice, check_float, check_int
+from sudoku_interp.tasks.generate import EMPTY_CELL_ODDS
 
 
 @dataclass(frozen=True)
@@ -54,21 +55,12 @@ class Recipe:
 
     #: Adam's rate on the embeddings, as a multiple of `adam_lr`.
     embedding_rate: float = 1.0
-    #: Decoupled decay of the blocks' matrices: the share lost in an update is this times the rate.
+    #: An update shrinks the blocks' matrices by this times their learning rate.
     weight_decay: float = 0.0
-    #: Multiply the initial embeddings, and the initial query and key weights.
-    embedding_scale: float = 1.0
-    query_key_scale: float = 1.0
-    #: The correlation of the first layer's initial key weights with its query weights.
-    query_key_tie: float = 0.0
-    soap_memory: float = 0.0
-    #: How much likelier a Naked Single in training is to ask about an empty cell than a filled one.
-    empty_cell_odds: float = 4.0
-    #: Multiplies the first layer's initial value and output weights.
-    first_value_scale: float = 1.0
-    value_scale: float = 1.0
     #: The share of `batch_size` that Full Houses get.
     full_house_share: float = 1.0
+    #: How much likelier a Naked Single in training is to ask about an empty cell than a filled one.
+    empty_cell_odds: float = EMPTY_CELL_ODDS
     #: Multiplies the condition's ALiBi slopes.
     alibi_scale: float = 1.0
 
@@ -83,6 +75,10 @@ class Recipe:
             check_float(name, getattr(self, name), 0, 1)
         for name in ("adam_lr", "muon_lr", "clip", "answer_weight"):
             check_float(name, getattr(self, name), 0)
+        for name in ("embedding_rate", "weight_decay", "alibi_scale"):
+            check_float(name, getattr(self, name), 0)
+        check_float("full_house_share", self.full_house_share, 0, 1)
+        check_float("empty_cell_odds", self.empty_cell_odds, 0.001)
 
 
 FAST_1 = Recipe(

@@ -32,11 +32,13 @@ def train(
     precision: Precision | None = None,
     device: Device = None,
     progress: bool = True,
+    compiled: bool | None = None,
 ) -> HookedSudokuTransformer:
     """Train a model in the folder `out`, and return it as `from_pretrained(out)` would.
 
     The same call again resumes, bit for bit on the same machine and threads. `steps` sets an exact
     number of updates; a larger one trains a run on, keeping its finished model as a snapshot.
+    Updates are `compiled` by default on a GPU only.
     """
     target, folder = resolve_device(device), RunFolder(out)
     if snapshot_every is not None:
@@ -53,7 +55,9 @@ def train(
         if stored := folder.read_settings():
             _check_resumable(stored, wanted, folder)
         if wanted != stored or not _is_complete(folder, wanted):
-            _run(_start(folder, wanted, stored, target), folder, snapshot_every, progress)
+            trainer = Trainer(wanted, target, bool(gpus) if compiled is None else compiled)
+            _resume(trainer, folder, stored)
+            _run(trainer, folder, snapshot_every, progress)
     return HookedSudokuTransformer.from_pretrained(folder.path, device=target)
 
 
@@ -70,10 +74,8 @@ def _is_complete(folder: RunFolder, settings: Settings) -> bool:
     return (folder.finished_at() or 0) >= settings.planned
 
 
-def _start(
-    folder: RunFolder, settings: Settings, stored: Settings | None, device: torch.device
-) -> Trainer:
-    trainer = Trainer(settings, device)
+def _resume(trainer: Trainer, folder: RunFolder, stored: Settings | None) -> None:
+    settings = trainer.settings
     folder.restore(trainer)
     if settings.steps is not None:
         trainer.extra = 0
@@ -83,7 +85,6 @@ def _start(
         write_bytes(folder.snapshot_file(finished), folder.model_file.read_bytes())
     if settings != stored:
         folder.write_settings(settings)
-    return trainer
 
 
 def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progress: bool) -> None:

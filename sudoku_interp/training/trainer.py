@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.prefix import Prefix
 from sudoku_interp.model.scoring import WITHIN, Scores, generated_sets, mark_model, summarise
 from sudoku_interp.storage.checkpoints import Provenance
 from sudoku_interp.training.data import TaskData, training_sets
+from sudoku_interp.training.loss import Batch, CompiledLoss, Loss, task_losses
 from sudoku_interp.training.muon import Muon
 from sudoku_interp.training.settings import Settings
 
@@ -21,43 +20,40 @@ from sudoku_interp.training.settings import Settings
 class Trainer:
     """Seeds torch's global generator as it goes; `train` restores that afterwards."""
 
-    def __init__(self, settings: Settings, device: torch.device) -> None:
+    def __init__(self, settings: Settings, device: torch.device, compiled: bool = False) -> None:
         self.settings, recipe, seed = settings, settings.recipe, settings.seed
         torch.manual_seed(seed)
         self.model = HookedSudokuTransformer(settings.config()).to(device)
-        with torch.no_grad():
-            for name, weight in self.model.named_parameters():
-                if name.startswith("embed."):
-                    weight *= recipe.embedding_scale
-                elif name.endswith(("W_Q", "W_K")):
-                    weight *= recipe.query_key_scale
-                elif name.endswith(("W_V", "W_O")):
-                    weight *= recipe.first_value_scale if name.startswith("blocks.0") else recipe.value_scale
-            attn, tie = self.model.blocks[0].attn, recipe.query_key_tie
-            if tie:
-                attn.W_K.copy_(attn.W_Q * min(tie, 1) + attn.W_K * max(0, 1 - tie**2) ** 0.5)
-                attn.W_K *= max(tie, 1)
-                attn.W_Q *= max(tie, 1)
         sets = training_sets(settings.condition, recipe, seed)
         self.data = {task: TaskData(p, recipe, seed, device) for task, p in sets.items()}
         self.validation = generated_sets(
             settings.condition, recipe.validation_size, pool="validation"
         )
 
+        self._loss: Loss = CompiledLoss() if compiled else task_losses
+
         named = dict(self.model.named_parameters())
-        matrices = [n for n in named if recipe.muon_lr and n.startswith("blocks") and ".W_" in n]
-        rest = [(name, weight) for name, weight in named.items() if name not in matrices]
-        self.optimisers: list[torch.optim.Optimizer] = [
-            torch.optim.Adam(rest, recipe.adam_lr, recipe.adam_betas, fused=True)
+        self._matrices: dict[str, Tensor] = {
+            name: weight
+            for name, weight in named.items()
+            if name.startswith("blocks") and ".W_" in name
+        }
+        rest = [(n, w) for n, w in named.items() if not (recipe.muon_lr and n in self._matrices)]
+        # A stored run numbers the optimiser's state in this order.
+        groups = [
+            {
+                "params": [p for p in rest if p[0].startswith("embed.")],
+                "share": recipe.embedding_rate,
+            },
+            {"params": [p for p in rest if not p[0].startswith("embed.")]},
         ]
-        if recipe.soap_memory:
-            from sudoku_interp.training.soap import Soap
-            self.optimisers.append(Soap([(name, named[name]) for name in matrices], recipe.muon_lr, recipe.muon_momentum, recipe.soap_memory))
-        elif matrices:
-            muon = Muon(
-                [(name, named[name]) for name in matrices], recipe.muon_lr, recipe.muon_momentum
+        self.optimisers: list[torch.optim.Optimizer] = [
+            torch.optim.Adam(groups, recipe.adam_lr, recipe.adam_betas, fused=True)
+        ]
+        if recipe.muon_lr:
+            self.optimisers.append(
+                Muon(self._matrices.items(), recipe.muon_lr, recipe.muon_momentum)
             )
-            self.optimisers.append(muon)
 
         self.done = 0
         #: Updates added at the full rate, while validation accuracy was too low to start the decay.
@@ -81,49 +77,45 @@ class Trainer:
         rising = (self.done + 1) / max(1, min(self.settings.recipe.warmup, self.total // 4))
         return min(1.0, rising, (self.total - self.done) / max(1, self.decay_length))
 
-    def losses(self) -> dict[str, Float[Tensor, ""]]:
-        """Each task's loss on the next batch."""
-        losses, prefix = {}, None
+    def batches(self) -> dict[str, Batch]:
+        """Each task's examples for the next update."""
+        recipe, batches = self.settings.recipe, {}
         for task, data in self.data.items():
             if task == "hidden_single" and self.done < self.subtasks_first:
                 continue
             grid, text = data.batch(self.done)
-            if prefix is None or not self.settings.recipe.shared_grids:
-                prefix = Prefix.of_grid(self.model, grid)
-            n = len(text)
             if task == "full_house":
-                n = max(1, round(n * self.settings.recipe.full_house_share))
-            text = text[:n]
-            part = Prefix(self.model, [k[:n] for k in prefix.keys], [v[:n] for v in prefix.values]) if n < len(grid) else prefix
+                text = text[: max(1, round(len(text) * recipe.full_house_share))]
+            own_grid = grid[: len(text)] if not recipe.shared_grids else None if batches else grid
             ids = self.model.positions.ids(len(text), text.shape[1] - 1, text.device)
-            logits, _ = part.extend(text[:, :-1], ids, data.read)
-            each = F.cross_entropy(logits.float().mT, text[:, data.read + 1], reduction="none")
-            losses[task] = (each.mean(dim=0) * data.weights).sum()
-        return losses
+            batches[task] = Batch(own_grid, text, ids, data.read, data.weights)
+        return batches
+
+    def losses(self) -> dict[str, Float[Tensor, ""]]:
+        """Each task's loss on the next batch."""
+        batches = self.batches()
+        return dict(zip(batches, self._loss(self.model, list(batches.values())), strict=True))
 
     def update(self) -> None:
+        recipe = self.settings.recipe
         # Dropout and position labels then depend on the update's number alone, as batches do.
         seeds = np.random.SeedSequence((self.settings.seed, 2, self.done))
         torch.manual_seed(int(seeds.generate_state(1)[0]))
+        for optimiser in self.optimisers:
+            optimiser.zero_grad()
         half = self.settings.precision == "bfloat16"
         with torch.autocast(self.model.device.type, torch.bfloat16, enabled=half):
             losses = self.losses()
-        self.model.zero_grad()
         torch.stack(list(losses.values())).sum().backward()
-        if self.settings.recipe.clip:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.recipe.clip)
-        recipe = self.settings.recipe
-        with torch.no_grad():
-            before = [w.clone() for w in self.model.embed.parameters()]
-            for name, weight in self.model.blocks.named_parameters():
-                if ".W_" in name and recipe.weight_decay:
-                    weight *= 1 - recipe.weight_decay * (recipe.muon_lr or recipe.adam_lr) * self.rate()
+        if recipe.clip:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip)
+        if lost := recipe.weight_decay * (recipe.muon_lr or recipe.adam_lr) * self.rate():
+            with torch.no_grad():
+                torch._foreach_mul_(list(self._matrices.values()), 1 - lost)
         for optimiser in self.optimisers:
-            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * self.rate()
+            for group in optimiser.param_groups:
+                group["lr"] = optimiser.defaults["lr"] * group.get("share", 1) * self.rate()
             optimiser.step()
-        with torch.no_grad():
-            for w, b in zip(self.model.embed.parameters(), before):
-                w.copy_(b.lerp(w, recipe.embedding_rate))
         self.done += 1
         for task, loss in losses.items():
             self._losses.setdefault(task, []).append(loss.detach())

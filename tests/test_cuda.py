@@ -1,0 +1,78 @@
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from conftest import tiny_recipe
+from numpy.testing import assert_allclose
+
+import sudoku_interp as si
+from sudoku_interp.interp.patching import Patcher
+from sudoku_interp.training.settings import Settings
+from sudoku_interp.training.trainer import Trainer
+
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+TWINS = si.make_twins(4)
+PAIRS = si.Pairs(TWINS.blocked.rotate(1), TWINS.free)
+
+
+@pytest.fixture(scope="module")
+def on_gpu():
+    return si.HookedSudokuTransformer.from_pretrained("digits-unpadded")
+
+
+def test_cuda_is_the_default_and_writes_what_the_cpu_does(trained, on_gpu):
+    assert on_gpu.device.type == "cuda"
+    assert on_gpu.solve(TWINS.free[0]).text == trained.solve(TWINS.free[0]).text
+    scores = [si.evaluate(m, n=100).scores["within"] for m in (trained, on_gpu)]
+    assert scores[0] == pytest.approx(scores[1], abs=0.011)
+
+
+@pytest.mark.parametrize(
+    "probe",
+    [
+        lambda model: si.patch_naked_into_hidden(model, TWINS).effect,
+        lambda model: si.patch_paths(model, PAIRS).effect,
+        lambda model: si.attribute_paths(model, PAIRS).effect,
+        lambda model: si.digit_rotation(model, TWINS.blocked).ablated_margin,
+    ],
+)
+def test_probes_agree_with_the_cpu(trained, on_gpu, probe):
+    assert_allclose(probe(on_gpu), probe(trained), atol=1e-2)
+
+
+def test_a_sweep_never_synchronises(on_gpu):
+    sites = si.make_sites(on_gpu, ["blocker", *PAIRS.shared_roles])
+    patcher = Patcher(on_gpu, PAIRS, set(sites), PAIRS.readouts())
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        logits = list(patcher.run([[site] for site in sites]))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum(map(len, logits)) == len(sites)
+
+
+@pytest.mark.parametrize("base", ["fast", "paper"])
+def test_compiled_updates_follow_plain_ones(base):
+    recipe, losses = tiny_recipe(base, d_model=32, dropout=0.0), []
+    for compiled in (False, True):
+        settings = Settings(si.CONDITIONS["digits-srl"], recipe, 0, "float32")
+        trainer = Trainer(settings, torch.device("cuda"), compiled)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "training goes on uncompiled")
+            for _ in range(6):
+                trainer.update()
+        losses.append([torch.stack(each).tolist() for each in trainer._losses.values()])
+    assert_allclose(*losses, atol=0.02)
+
+
+def test_a_run_moves_between_devices(tmp_path):
+    options = {"recipe": tiny_recipe("paper", d_model=32), "progress": False}
+    first = si.train("digits-unpadded", tmp_path, steps=4, **options)
+    assert first.device.type == "cuda"
+    later = si.train("digits-unpadded", tmp_path, steps=6, device="cpu", **options)
+    assert later.provenance.updates == 6
+    assert np.isfinite(later.W_U.detach().numpy()).all()
