@@ -18,7 +18,7 @@ import torch
 from sudoku_interp import CONDITIONS, RECIPES
 from sudoku_interp.interp.diagnosis.mistakes import first_mistakes
 from sudoku_interp.model.scoring import HELD_OUT, WITHIN, generated_sets, score_sets
-from sudoku_interp.training.settings import Settings
+from sudoku_interp.training.settings import Settings, best_precision
 from sudoku_interp.training.trainer import Trainer
 
 FIRST_PILOT_SEED = 100
@@ -75,6 +75,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--give-up", type=float, default=1800, help="seconds allowed for leaving the plateau"
     )
+    parser.add_argument("--precision", default=best_precision(torch.device("cpu")))
     parser.add_argument("--keep", type=Path, help="a folder for the trained model")
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "results/pilots")
     args = parser.parse_args()
@@ -82,9 +83,10 @@ if __name__ == "__main__":
         parser.error(f"pilot seeds start at {FIRST_PILOT_SEED}.")
     recipe = replace(RECIPES[args.base], name=args.name, **dict(args.changes))
     stem = f"{args.name}-{args.condition}-seed{args.seed}"
-    settings = Settings(CONDITIONS[args.condition], recipe, args.seed, "float32")
+    settings = Settings(CONDITIONS[args.condition], recipe, args.seed, args.precision)
     found = trial(settings, args.give_up, args.keep and args.keep / f"{stem}.safetensors")
-    content = {"condition": args.condition, "seed": args.seed, "recipe": asdict(recipe), **found}
+    run = {"condition": args.condition, "seed": args.seed, "precision": args.precision}
+    content = {**run, "recipe": asdict(recipe), **found}
     lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items()]
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / f"{stem}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -59,12 +59,13 @@ class Attention(nn.Module):
         """`fused` skips the score, pattern and result hooks, for speed."""
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         dropout = self.cfg.dropout if self.training else 0.0
-        if fused:
+        # On a CPU, torch's fused kernel is up to four times slower in bfloat16 than plain products.
+        if fused and not (q.is_cpu and q.dtype == torch.bfloat16):
             mask = None if bias is None else bias.to(q.dtype)
             z = F.scaled_dot_product_attention(q, k, v, mask, dropout)
         else:
-            scores = q @ k.mT / self.cfg.d_head**0.5
-            scores = self.hook_attn_scores(scores if bias is None else scores + bias.to(q.dtype))
+            scores = q / self.cfg.d_head**0.5 @ k.mT
+            scores = self.hook_attn_scores(scores if bias is None else scores.add_(bias.to(q.dtype)))
             z = F.dropout(self.hook_pattern(scores.softmax(dim=-1)), dropout) @ v
         z = self.hook_z(z.transpose(1, 2))
         if self.cfg.use_attn_result and not fused:
