@@ -7,8 +7,17 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Bool
 
-from sudoku_interp.errors import InputError, check_choice, check_int
-from sudoku_interp.sudoku.geometry import BOX_COLUMNS, BOX_ROWS, DIGITS, N_CELLS, SIZE, Grids
+from sudoku_interp.errors import InputError, check_choice, check_float, check_int
+from sudoku_interp.sudoku.geometry import (
+    BOX_COLUMNS,
+    BOX_ROWS,
+    COLUMN_OF,
+    DIGITS,
+    N_CELLS,
+    ROW_OF,
+    SIZE,
+    Grids,
+)
 from sudoku_interp.sudoku.symmetry import random_names, relabel
 
 Pool = Literal["train", "validation", "test"]
@@ -50,16 +59,45 @@ def in_pool(grids: Grids, pool: Pool) -> Bool[np.ndarray, "n"]:
 
 
 def random_grids(
-    n: int, rng: np.random.Generator, pool: Pool, clues: tuple[int, int] = CLUES
+    n: int,
+    rng: np.random.Generator,
+    pool: Pool,
+    clues: tuple[int, int] = CLUES,
+    clumping: float = 0,
 ) -> Grids:
-    """Uniformly drawn solutions with a uniformly drawn number of clues left showing."""
+    """Uniformly drawn solutions with a uniformly drawn number of clues left showing.
+
+    With `clumping`, each grid favours some rows, columns and digits for its clues.
+    """
+    check_float("clumping", clumping, 0)
     fewest, most = (check_int("the number of clues", count, 4, 30) for count in clues)
     if fewest > most:
         raise InputError(f"clues must be (fewest, most), not {clues}.")
+    if clumping:
+        grids = np.zeros((0, N_CELLS), dtype=np.int8)
+        while len(grids) < n:
+            more = _clumped(max(n, 256), rng, fewest, most, clumping)
+            grids = np.concatenate([grids, more[in_pool(more, pool)]])
+        return grids[:n]
     shown = np.zeros((0, N_CELLS), dtype=np.int8)
     while len(shown) < n:
         counts = rng.integers(fewest, most + 1, size=(max(n, 256), 1))
         masks = rng.permuted((np.arange(N_CELLS) < counts).astype(np.int8), axis=1)
         shown = np.concatenate([shown, masks[in_pool(masks, pool)]])
-    solved = relabel(solutions()[rng.integers(len(solutions()), size=n)], random_names(n, rng))
-    return solved * shown[:n]
+    return _solved(n, rng) * shown[:n]
+
+
+def _solved(n: int, rng: np.random.Generator) -> Grids:
+    return relabel(solutions()[rng.integers(len(solutions()), size=n)], random_names(n, rng))
+
+
+def _clumped(n: int, rng: np.random.Generator, fewest: int, most: int, clumping: float) -> Grids:
+    """A cell's log odds of being a clue add one normal draw each for its row, column and digit.
+
+    Their spread is drawn for each grid, from 0 to `clumping`, so that even grids stay common.
+    """
+    solved = _solved(n, rng)
+    rows, columns, digits = rng.normal(size=(3, n, SIZE)) * rng.uniform(0, clumping, (n, 1))
+    odds = rows[:, ROW_OF] + columns[:, COLUMN_OF] + np.take_along_axis(digits, solved - 1, axis=1)
+    ranks = (rng.exponential(size=odds.shape) / np.exp(odds)).argsort(axis=1).argsort(axis=1)
+    return solved * (ranks < rng.integers(fewest, most + 1, size=(n, 1)))

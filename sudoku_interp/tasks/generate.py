@@ -44,6 +44,7 @@ def hidden_singles(
     pool: Pool = "test",
     steps: bool = True,
     clues: tuple[int, int] = CLUES,
+    clumping: float = 0,
 ) -> Problems:
     """Hidden Singles in adjacent pairs: one grid, goal and house, with a "yes" and a "no" digit.
 
@@ -55,7 +56,7 @@ def hidden_singles(
     n_pairs = -(-n // 2)
     per_house = -(-n_pairs // len(scope.houses))
     found = [
-        _find_pairs(per_house, HOUSES.index(house), scope, rng, pool, clues)
+        _find_pairs(per_house, HOUSES.index(house), scope, rng, pool, clues, clumping)
         for house in scope.houses
     ]
     order = rng.permutation(per_house * len(found))[:n_pairs]
@@ -74,11 +75,17 @@ def hidden_singles(
 
 
 def _find_pairs(
-    n: int, house: int, scope: Scope, rng: np.random.Generator, pool: Pool, clues: tuple[int, int]
+    n: int,
+    house: int,
+    scope: Scope,
+    rng: np.random.Generator,
+    pool: Pool,
+    clues: tuple[int, int],
+    clumping: float,
 ) -> list[np.ndarray]:
     rounds, total = [], 0
     while total < n:
-        grids = random_grids(min(_ROUND, 4 * n + 64), rng, pool, clues)
+        grids = random_grids(min(_ROUND, 4 * n + 64), rng, pool, clues, clumping)
         can = rules.candidates(grids)
         elsewhere = can[:, HOUSEMATES[house]].any(axis=2)
         yes, no = can & ~elsewhere, can & elsewhere
@@ -139,6 +146,7 @@ def full_houses(
     pool: Pool = "test",
     wrong_digit_share: float = 0,
     clues: tuple[int, int] = CLUES,
+    clumping: float = 0,
 ) -> Problems:
     """Full Houses, half of them "yes". Every grid has one, so its clues give nothing away."""
     n, rng = check_int("the number of problems", n, 1), make_rng(seed)
@@ -146,7 +154,7 @@ def full_houses(
     while (total := sum(map(len, rounds))) < n:
         if len(rounds) > 200 and total < len(rounds):
             raise InputError(f"grids of {clues[0]} to {clues[1]} clues hold too few Full Houses.")
-        grids = random_grids(min(_ROUND, 4 * n + 64), rng, pool, clues)
+        grids = random_grids(min(_ROUND, 4 * n + 64), rng, pool, clues, clumping)
         rounds.append(grids[_full_house_slots(grids)[0].any(axis=1)])
     return full_houses_on(np.concatenate(rounds)[:n], rng, wrong_digit_share)
 

@@ -22,6 +22,7 @@ def training_sets(condition: Condition, recipe: Recipe, seed: int) -> dict[str, 
         seed=rng,
         pool="train",
         steps=condition.stepwise,
+        clumping=recipe.clumping,
     )
     if not condition.has_subtasks:
         return {"hidden_single": hidden}
@@ -35,8 +36,10 @@ def training_sets(condition: Condition, recipe: Recipe, seed: int) -> dict[str, 
         grids = hidden.grids
     else:
         n = recipe.subtask_problems
-        full = generate.full_houses(n, seed=rng, pool="train", wrong_digit_share=wrong)
-        grids = random_grids(n, rng, "train")
+        full = generate.full_houses(
+            n, seed=rng, pool="train", wrong_digit_share=wrong, clumping=recipe.clumping
+        )
+        grids = random_grids(n, rng, "train", clumping=recipe.clumping)
     naked = generate.naked_singles_on(grids, rng, lines, layout, recipe.empty_cell_odds)
     return {"hidden_single": hidden, "full_house": full, "naked_single": naked}
 

@@ -1,9 +1,10 @@
 """How big a model is and how it is optimised. Any recipe trains any condition."""
 
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Literal
 
-from sudoku_interp.errors import check_choice, check_float, check_int
+from sudoku_interp.errors import InputError, check_choice, check_float, check_int
 from sudoku_interp.tasks.generate import EMPTY_CELL_ODDS
 
 
@@ -55,17 +56,27 @@ class Recipe:
 
     #: Adam's rate on the embeddings, as a multiple of `adam_lr`.
     embedding_rate: float = 1.0
+    #: Muon's rate on the query and key weights, as a multiple of `muon_lr`.
+    query_key_rate: float = 1.0
     #: An update shrinks the blocks' matrices by this times their learning rate.
     weight_decay: float = 0.0
     #: The share of `batch_size` that Full Houses get.
     full_house_share: float = 1.0
     #: How much likelier a Naked Single in training is to ask about an empty cell than a filled one.
     empty_cell_odds: float = EMPTY_CELL_ODDS
+    #: How strongly a training grid's clues may gather in some rows, columns and digits.
+    clumping: float = 0.0
     #: Multiplies the condition's ALiBi slopes.
     alibi_scale: float = 1.0
 
     def __post_init__(self) -> None:
+        if not isinstance(self.adam_betas, Sized) or len(self.adam_betas) != 2:
+            raise InputError(f"adam_betas must be two numbers, not {self.adam_betas!r}.")
         object.__setattr__(self, "adam_betas", tuple(self.adam_betas))
+        for beta in self.adam_betas:
+            check_float("each of adam_betas", beta, 0, 0.999999)
+        for name in ("final_norm", "shared_grids"):
+            check_choice(f"value of {name}:", getattr(self, name), (True, False))
         sizes = ("hidden_singles", "hidden_singles_alone", "subtask_problems", "batch_size")
         for name in (*sizes, "updates", "validate_every", "validation_size", "test_size"):
             check_int(name, getattr(self, name), 1)
@@ -75,7 +86,7 @@ class Recipe:
             check_float(name, getattr(self, name), 0, 1)
         for name in ("adam_lr", "muon_lr", "clip", "answer_weight"):
             check_float(name, getattr(self, name), 0)
-        for name in ("embedding_rate", "weight_decay", "alibi_scale"):
+        for name in ("embedding_rate", "query_key_rate", "weight_decay", "clumping", "alibi_scale"):
             check_float(name, getattr(self, name), 0)
         check_float("full_house_share", self.full_house_share, 0, 1)
         check_float("empty_cell_odds", self.empty_cell_odds, 0.001)

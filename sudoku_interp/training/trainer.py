@@ -52,7 +52,12 @@ class Trainer:
         ]
         if recipe.muon_lr:
             self.optimisers.append(
-                Muon(self._matrices.items(), recipe.muon_lr, recipe.muon_momentum)
+                Muon(
+                    self._matrices.items(),
+                    recipe.muon_lr,
+                    recipe.muon_momentum,
+                    recipe.query_key_rate,
+                )
             )
 
         self.done = 0
