@@ -7,10 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 import steps
-import sweeps
 import torch
 
 import sudoku_interp as si
+import sweeps
 from sudoku_interp.model.devices import resolve_device
 
 PARTS = {

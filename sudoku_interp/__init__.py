@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from sudoku_interp.storage.shipped import shipped_models
     from sudoku_interp.sudoku.grid import Grid
     from sudoku_interp.sudoku.notations import read_grids
+    from sudoku_interp.sweeps.run import SweepResult, sweep
     from sudoku_interp.tasks.audit import audit_shortcuts
     from sudoku_interp.tasks.batch import Problems
     from sudoku_interp.tasks.conditions import CONDITIONS, Condition
@@ -60,6 +61,7 @@ _MODULES = {
     "model.hooked": ("HookedSudokuTransformer",),
     "training.recipes": ("RECIPES", "Recipe"),
     "training.run": ("train",),
+    "sweeps.run": ("SweepResult", "sweep"),
     "interp.evaluation": ("Evaluation", "evaluate"),
     "interp.attention": ("AttentionResult", "RotatedAttention", "attention_patterns", "figure_2"),
     "interp.twins": ("Twins", "make_twins"),

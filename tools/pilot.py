@@ -6,7 +6,6 @@ A trial that is given up is recorded too. Seconds are this process's processor t
 """
 
 import argparse
-import json
 import time
 from ast import literal_eval
 from dataclasses import asdict, replace
@@ -18,6 +17,7 @@ import torch
 from sudoku_interp import CONDITIONS, RECIPES
 from sudoku_interp.interp.diagnosis.mistakes import first_mistakes
 from sudoku_interp.model.scoring import HELD_OUT, WITHIN, generated_sets, score_sets
+from sudoku_interp.storage.files import flat_json
 from sudoku_interp.training.settings import Settings, best_precision
 from sudoku_interp.training.trainer import Trainer
 
@@ -87,6 +87,5 @@ if __name__ == "__main__":
     found = trial(settings, args.give_up, args.keep and args.keep / f"{stem}.safetensors")
     run = {"condition": args.condition, "seed": args.seed, "precision": args.precision}
     content = {**run, "recipe": asdict(recipe), **found}
-    lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items()]
     args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / f"{stem}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (args.out / f"{stem}.json").write_text(flat_json(content) + "\n")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sudoku_interp import __version__
-from sudoku_interp.cli import ask, evaluate, grids, localise, models, train
+from sudoku_interp.cli import ask, evaluate, grids, localise, models, sweep, train
 from sudoku_interp.errors import InputError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ for command in (
     models.models,
     train.train,
     evaluate.evaluate,
+    sweep.sweep,
 ):
     app.command()(command)
 

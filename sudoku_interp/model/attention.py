@@ -65,7 +65,9 @@ class Attention(nn.Module):
             z = F.scaled_dot_product_attention(q, k, v, mask, dropout)
         else:
             scores = q / self.cfg.d_head**0.5 @ k.mT
-            scores = self.hook_attn_scores(scores if bias is None else scores.add_(bias.to(q.dtype)))
+            scores = self.hook_attn_scores(
+                scores if bias is None else scores.add_(bias.to(q.dtype))
+            )
             z = F.dropout(self.hook_pattern(scores.softmax(dim=-1)), dropout) @ v
         z = self.hook_z(z.transpose(1, 2))
         if self.cfg.use_attn_result and not fused:

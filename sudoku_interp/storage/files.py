@@ -3,12 +3,15 @@
 import json
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from filelock import FileLock, Timeout
 
 from sudoku_interp.errors import InputError
 
@@ -16,7 +19,15 @@ PathLike = str | os.PathLike[str]
 Header = dict[str, Any]
 
 #: The version of each format that this release writes, and the newest that it reads.
-VERSIONS = {"checkpoint": 1, "run": 2, "run-state": 1, "result": 1, "report": 1}
+VERSIONS = {
+    "checkpoint": 1,
+    "run": 2,
+    "run-state": 1,
+    "result": 1,
+    "report": 1,
+    "sweep": 1,
+    "sweep-job": 1,
+}
 _PROJECT = "sudoku-interp"
 
 
@@ -38,6 +49,27 @@ def write_bytes(path: PathLike, data: bytes) -> None:
 def refuse_overwrite(path: PathLike, overwrite: bool) -> None:
     if Path(path).exists() and not overwrite:
         raise InputError(f"{path} exists already; pass overwrite=True to replace it.")
+
+
+@contextmanager
+def claim_folder(index: Path, kind: str) -> Iterator[None]:
+    """Make `index`'s folder, or check that it is empty or has that file; keep other writers out."""
+    folder = index.parent
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; a {kind} needs a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    others = sorted(p.name for p in folder.iterdir() if not p.name.startswith("."))
+    if others and not index.exists():
+        raise InputError(
+            f"{folder} holds other files ({others[0]}) and is not a {kind}. Name a new folder."
+        )
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        doing = "training" if kind == "run" else f"running a {kind}"
+        raise InputError(f"another process is {doing} in {folder}.") from None
+    with lock:
+        yield
 
 
 def stamp(kind: str, header: Header) -> Header:
@@ -62,8 +94,16 @@ def _checked(path: PathLike, kind: str, text: str | bytes) -> Header:
     return {key: value for key, value in header.items() if key not in ("format", "format_version")}
 
 
-def write_json(path: PathLike, kind: str, content: Header) -> None:
-    write_bytes(path, (json.dumps(stamp(kind, content), indent=1, allow_nan=False) + "\n").encode())
+def flat_json(content: Header) -> str:
+    """A line for each key, which keeps long lists short."""
+    lines = [f" {json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in content.items()]
+    return "{\n" + ",\n".join(lines) + "\n}"
+
+
+def write_json(path: PathLike, kind: str, content: Header, flat: bool = False) -> None:
+    stamped = stamp(kind, content)
+    text = flat_json(stamped) if flat else json.dumps(stamped, indent=1, allow_nan=False)
+    write_bytes(path, (text + "\n").encode())
 
 
 def read_json(path: PathLike, kind: str) -> Header:

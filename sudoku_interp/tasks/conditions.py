@@ -31,6 +31,8 @@ class Condition:
 
     def __post_init__(self) -> None:
         check_choice("regime", self.regime, REGIMES)
+        check_choice("value of stepwise:", self.stepwise, (True, False))
+        check_float("alibi_scale", self.alibi_scale, 0)
         check_float("wrong_digit_share", self.wrong_digit_share, 0, 1)
         formats.naked_single_format(self.naked_lines, self.naked_layout)
 

@@ -1,12 +1,9 @@
 """A run's folder: its settings, its resumable state, its log, its model and its snapshots."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.scoring import Scores
@@ -22,24 +19,10 @@ class RunFolder:
         self.settings_file = self.path / "run.json"
         self.state_file = self.path / "state.safetensors"
         self.model_file = self.path / MODEL_FILE
+        self.log_file = self.path / "metrics.jsonl"
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Make the folder, or check that it is a run's, and keep other writers out."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file; a run needs a folder.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        others = sorted(p.name for p in self.path.iterdir() if not p.name.startswith("."))
-        if others and not self.settings_file.exists():
-            raise InputError(
-                f"{self.path} holds other files ({others[0]}) and is not a run. Name a new folder."
-            )
-        try:
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise InputError(f"another process is training in {self.path}.") from None
-        with lock:
-            yield
+    def claimed(self) -> AbstractContextManager[None]:
+        return files.claim_folder(self.settings_file, "run")
 
     def read_settings(self) -> Settings | None:
         if not self.settings_file.exists():
@@ -60,6 +43,18 @@ class RunFolder:
         provenance = read_checkpoint(self.model_file, header_only=True).provenance
         return provenance.updates if provenance and provenance.scores else None
 
+    def curve(self) -> dict[str, list[float]]:
+        """At each validation: the update, the summed loss, and whole-sequence accuracy by set."""
+        log = [json.loads(line) for line in self.log_file.read_text().splitlines()]
+        return {
+            "update": [entry["update"] for entry in log],
+            "loss": [round(sum(entry["loss"].values()), 4) for entry in log],
+            **{
+                name: [round(entry["validation"][name]["whole_sequence"], 4) for entry in log]
+                for name in log[0]["validation"]
+            },
+        }
+
     def snapshot_file(self, update: int) -> Path:
         return self.path / "snapshots" / f"update-{update:06d}.safetensors"
 
@@ -79,5 +74,5 @@ class RunFolder:
         """The state goes first: the other files are copies of parts of it."""
         files.write_arrays(self.state_file, "run-state", *trainer.state())
         lines = "".join(json.dumps(entry) + "\n" for entry in trainer.log)
-        files.write_bytes(self.path / "metrics.jsonl", lines.encode())
+        files.write_bytes(self.log_file, lines.encode())
         trainer.described(scores).save(self.model_file, overwrite=True)

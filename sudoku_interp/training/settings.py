@@ -7,6 +7,7 @@ import torch
 
 from sudoku_interp.errors import check_choice, check_int
 from sudoku_interp.model.config import SudokuConfig
+from sudoku_interp.model.positions import SCHEMES
 from sudoku_interp.tasks.conditions import Condition
 from sudoku_interp.training.recipes import Recipe
 
@@ -36,7 +37,7 @@ class Settings:
         check_choice("precision", self.precision, ("float32", "bfloat16"))
         if self.steps is not None:
             check_int("steps", self.steps, 1)
-        self.config()
+        check_choice("position scheme", self.config().positions, SCHEMES)
 
     def config(self) -> SudokuConfig:
         recipe = self.recipe

@@ -1,0 +1,1 @@
+"""Many trainings or probes, on this machine or on a Ray cluster."""

@@ -1,0 +1,264 @@
+"""Read a sweep file into jobs. Every setting is checked before anything runs."""
+
+import ast
+import glob
+import hashlib
+import inspect
+import json
+import re
+import tomllib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from sudoku_interp.errors import InputError, check_choice, check_float, check_int
+from sudoku_interp.storage.checkpoints import read_checkpoint
+from sudoku_interp.storage.files import PathLike
+from sudoku_interp.storage.shipped import find_shipped, locate
+from sudoku_interp.sudoku.notations import read_grids
+from sudoku_interp.sweeps.job import MODEL_INPUT, PUZZLES_INPUT, Job
+from sudoku_interp.sweeps.probes import PROBES
+from sudoku_interp.tasks.conditions import CONDITIONS, Condition, get_condition
+from sudoku_interp.training.recipes import Recipe, get_recipe
+from sudoku_interp.training.settings import Settings
+
+MOST_JOBS = 10_000
+_MOST_BYTES = 1_000_000
+_COMMON = ("name", "seeds", "recipe", "set", "vary", "cpus", "gpus")
+_KEYS = {
+    "train": ("conditions", "steps", "precision", "snapshot_every", *_COMMON),
+    "probe": ("probes", "models", "puzzles", *_COMMON),
+}
+_RECIPE_FIELDS = [f.name for f in fields(Recipe) if f.name != "name"]
+_CONDITION_FIELDS = [f.name for f in fields(Condition) if f.name not in ("name", "split")]
+
+Block = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SweepFile:
+    path: Path
+    content: dict[str, Any]
+
+    @classmethod
+    def read(cls, file: PathLike) -> "SweepFile":
+        path = Path(file).expanduser()
+        if not path.is_file():
+            raise InputError(f"there is no file at {path}.")
+        if path.stat().st_size > _MOST_BYTES:
+            raise InputError(f"{path} is over 1 MB, too large for a sweep file.")
+        try:
+            content = tomllib.loads(path.read_text("utf-8-sig"))
+        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+            raise InputError(f"{path} is not TOML: {error}.") from None
+        for key in content:
+            check_choice(f"key at the top of {path}:", key, ("out", *_KEYS))
+        return cls(path, content)
+
+    @property
+    def out(self) -> Path:
+        """Beside the file, and named after it, unless it says otherwise."""
+        return self.resolve(self.content.get("out", f"{self.path.stem}-results"))
+
+    def resolve(self, path: object) -> Path:
+        return self.path.parent / Path(_text("a path", path)).expanduser()
+
+    def jobs(self, recipes: dict[str, str]) -> list[Job]:
+        """`recipes` says what each name, such as "fast", means in this sweep, and is added to."""
+        found: dict[str, Job] = {}
+        for kind, expand in (("train", _trainings), ("probe", self._probes)):
+            for number, block in enumerate(_listed(self.content, kind, []), 1):
+                try:
+                    for key in _table(f"[[{kind}]]", block):
+                        check_choice("key", key, _KEYS[kind])
+                    for job in expand(block, recipes):
+                        _add(found, replace(job, **_needs(block)))
+                except InputError as error:
+                    raise InputError(f"{self.path}, [[{kind}]] {number}: {error}") from None
+        if not found:
+            raise InputError(f"{self.path} has no [[train]] or [[probe]] table, so nothing to run.")
+        return list(found.values())
+
+    def _probes(self, block: Block, recipes: dict[str, str]) -> Iterator[Job]:
+        shared: dict[str, Path | bytes] = {}
+        if "puzzles" in block:
+            grids = read_grids(self.resolve(block["puzzles"]))
+            shared[PUZZLES_INPUT] = "".join(f"{grid}\n" for grid in grids).encode()
+        models = [
+            m for spec in _listed(block, "models") for m in self._models(spec, block, recipes)
+        ]
+        for spec in _listed(block, "probes"):
+            label, target, code, accepted = self._probe(_text("a probe", spec))
+            if shared and accepted is not None and "puzzles" not in accepted:
+                raise InputError(f"the probe {label} takes no puzzles.")
+            for (model, path), (options, varied) in product(models, _grid(block)):
+                for key in options if accepted is not None else ():
+                    check_choice(f"option of {label}:", key, accepted - {"out", "puzzles"})
+                inputs = {MODEL_INPUT: path, **shared, **code}
+                decisive = (MODEL_INPUT, *shared, *target.split(":")[:-1])
+                hashes = {name: _hash(inputs[name]) for name in decisive}
+                source = read_checkpoint(path, header_only=True).provenance
+                labels = {
+                    "probe": label,
+                    "model": model,
+                    "condition": source and source.condition.name,
+                    "recipe": source and source.recipe.get("name"),
+                    "seed": source and source.seed,
+                }
+                settings = {"probe": target, "options": options, "files": hashes}
+                name = _name(block, f"{label}-{model}", varied)
+                yield Job(name, "probe", settings, labels | varied, inputs=inputs)
+
+    def _models(
+        self, spec: object, block: Block, recipes: dict[str, str]
+    ) -> Iterator[tuple[str, Path]]:
+        spec = _text("a model", spec)
+        if spec in CONDITIONS:
+            asked = _text("recipe", block.get("recipe", "fast"))
+            shipped = find_shipped(spec, recipes.get(f"{spec} {asked}", asked))
+            recipe = recipes[f"{spec} {asked}"] = shipped[0].recipe
+            for seed in _listed(block, "seeds", [model.provenance.seed for model in shipped]):
+                yield f"{spec}-seed{seed}", locate(spec, check_int("a seed", seed, 0), recipe)
+            return
+        path = self.resolve(spec)
+        pattern = Path(glob.escape(str(self.path.parent))) / Path(spec).expanduser()
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207
+        if not matches:
+            if re.fullmatch(r"[\w-]+", spec):
+                check_choice("model", spec, CONDITIONS)
+            raise InputError(f"there is no model at {path}.")
+        for match in matches:
+            yield match.name.removesuffix(".safetensors"), locate(match)
+
+    def _probe(self, spec: str) -> tuple[str, str, dict[str, Path | bytes], set[str] | None]:
+        """Its label, its name for the worker, its code, and its options if they can be known."""
+        file, _, function = spec.partition(".py:")
+        if not function:
+            check_choice("probe (or FILE.py:FUNCTION)", spec, PROBES)
+            return spec, spec, {}, set(list(inspect.signature(PROBES[spec]).parameters)[1:])
+        path = self.resolve(f"{file}.py")
+        if not path.is_file():
+            raise InputError(f"there is no file at {path}.")
+        try:
+            body = ast.parse(path.read_bytes()).body
+        except (SyntaxError, ValueError) as error:
+            raise InputError(f"{path} is not Python: {error}.") from None
+        defined = {node.name: node.args for node in body if isinstance(node, ast.FunctionDef)}
+        check_choice(f"function in {path}:", function, defined)
+        args = defined[function]
+        names = [arg.arg for arg in (*args.posonlyargs, *args.args, *args.kwonlyargs)][1:]
+        # A probe may import the modules beside it.
+        code: dict[str, Path | bytes] = {p.name: p for p in path.parent.glob("*.py") if p.is_file()}
+        accepted = None if args.kwarg else set(names)
+        return f"{path.stem}.{function}", f"{path.name}:{function}", code, accepted
+
+
+def _trainings(block: Block, recipes: dict[str, str]) -> Iterator[Job]:
+    asked = _text("recipe", block.get("recipe", "fast"))
+    base = get_recipe(recipes.get(asked, asked))
+    recipes[asked] = base.name
+    precision, every = block.get("precision"), block.get("snapshot_every")
+    if every is not None:
+        check_int("snapshot_every", every, 1)
+    grid = product(_listed(block, "seeds", [0]), _listed(block, "conditions"), _grid(block))
+    for seed, name, (changes, varied) in grid:
+        condition, recipe = _changed(get_condition(_text("a condition", name)), base, changes)
+        settings = Settings(condition, recipe, seed, precision or "float32", block.get("steps"))
+        yield Job(
+            _name(block, f"{name}-seed{seed}", varied),
+            "train",
+            json.loads(json.dumps({**asdict(settings), "precision": precision})),
+            {"condition": name, "recipe": recipe.name, "seed": seed, **varied},
+            snapshot_every=every,
+        )
+
+
+def _changed(condition: Condition, recipe: Recipe, changes: Block) -> tuple[Condition, Recipe]:
+    for key in changes:
+        check_choice(
+            "setting", key, dict.fromkeys([*_RECIPE_FIELDS, *_CONDITION_FIELDS, "held_out"])
+        )
+    ours = {key: value for key, value in changes.items() if key in _RECIPE_FIELDS}
+    rest = {key: value for key, value in changes.items() if key not in ours}
+    if "held_out" in rest:
+        rest["split"] = replace(condition.split, values=tuple(_listed(rest, "held_out")))
+        del rest["held_out"]
+    if ours:
+        recipe = replace(recipe, name=f"{recipe.name} changed", **ours)
+    return replace(condition, **rest), recipe
+
+
+def _grid(block: Block) -> list[tuple[Block, Block]]:
+    """For each combination in `vary`: all the changes, and the varied ones alone."""
+    fixed, vary = (_table(key, block.get(key, {})) for key in ("set", "vary"))
+    try:
+        json.dumps([fixed, vary], allow_nan=False)
+    except (TypeError, ValueError):
+        raise InputError("set and vary take no dates, inf or nan.") from None
+    if both := sorted(fixed.keys() & vary.keys()):
+        raise InputError(f"{both[0]} is in both set and vary.")
+    combinations: list[Block] = [{}]
+    for key in vary:
+        combinations = [
+            {**some, key: value} for some in combinations for value in _listed(vary, key)
+        ]
+        _check_size(len(combinations))
+    return [({**fixed, **varied}, varied) for varied in combinations]
+
+
+def _needs(block: Block) -> dict[str, Any]:
+    if "gpus" in block:
+        check_float("gpus, a job's share of one GPU,", block["gpus"], 0, 1)
+    return {"cpus": check_int("cpus", block.get("cpus", 1), 1), "gpus": block.get("gpus")}
+
+
+def _name(block: Block, stem: str, varied: Block) -> str:
+    first = [_text("name", block["name"])] if "name" in block else []
+    name = "-".join([*first, stem, *(f"{key}={value}" for key, value in varied.items())])
+    name = re.sub(r"[^\w.=-]+", "_", name, flags=re.ASCII).lstrip(".")
+    return name if len(name) <= 120 else f"{name[:110]}-{_hash(name.encode())[:8]}"
+
+
+def _add(found: dict[str, Job], job: Job) -> None:
+    if found.setdefault(job.name, job).settings != job.settings:
+        raise InputError(
+            f"two different jobs would be called {job.name}. "
+            "Put them in separate tables, each with its own `name`."
+        )
+    _check_size(len(found))
+
+
+def _check_size(n_jobs: int) -> None:
+    if n_jobs > MOST_JOBS:
+        raise InputError(f"a sweep may have at most {MOST_JOBS:,} jobs.")
+
+
+def _hash(content: Path | bytes) -> str:
+    return hashlib.sha256(
+        content if isinstance(content, bytes) else content.read_bytes()
+    ).hexdigest()
+
+
+def _listed(block: Block, key: str, default: list[Any] | None = None) -> list[Any]:
+    """One value stands for a list of one."""
+    if key not in block:
+        if default is None:
+            raise InputError(f"{key} is missing.")
+        return default
+    if block[key] == []:
+        raise InputError(f"{key} is empty, so there is nothing to run.")
+    return block[key] if isinstance(block[key], list) else [block[key]]
+
+
+def _table(what: str, value: object) -> Block:
+    if not isinstance(value, dict):
+        raise InputError(f"{what} must be a table of keys and values, not {value!r}.")
+    return value
+
+
+def _text(what: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise InputError(f"{what} must be text in quotes, not {value!r}.")
+    return value

@@ -1,0 +1,96 @@
+"""The process that does one job: `python -m sudoku_interp.sweeps.worker ROOT NAME DEVICE`."""
+
+import inspect
+import json
+import os
+import runpy
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any
+
+from sudoku_interp.errors import InputError
+from sudoku_interp.storage import files
+from sudoku_interp.sweeps.job import MODEL_INPUT, PUZZLES_INPUT, JobFiles
+
+
+def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any]:
+    from sudoku_interp.interp.evaluation import Evaluation
+    from sudoku_interp.tasks.conditions import Condition
+    from sudoku_interp.training.folder import RunFolder
+    from sudoku_interp.training.recipes import Recipe
+    from sudoku_interp.training.run import train
+
+    given = dict(order["settings"])
+    condition, recipe = Condition.from_dict(given.pop("condition")), Recipe(**given.pop("recipe"))
+    options = {"snapshot_every": order["snapshot_every"], "device": device, **given}
+    source = train(condition, paths.output, recipe=recipe, **options).provenance
+    assert source is not None
+    frame = Evaluation(source.scores, str(condition.split)).to_frame()
+    frame.insert(0, "precision", source.precision)
+    frame.insert(0, "updates", source.updates)
+    return {"columns": _columns(frame), "curve": RunFolder(paths.output).curve()}
+
+
+def _probe(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any]:
+    import pandas as pd
+
+    from sudoku_interp.interp.result import Result
+    from sudoku_interp.model.hooked import HookedSudokuTransformer
+    from sudoku_interp.sudoku.notations import read_grids
+    from sudoku_interp.sweeps.probes import PROBES
+
+    settings = order["settings"]
+    file, _, name = settings["probe"].rpartition(":")
+    sys.path.append(str(paths.inputs))
+    probe = runpy.run_path(str(paths.inputs / file))[name] if file else PROBES[name]
+    options = dict(settings["options"])
+    if PUZZLES_INPUT in settings["files"]:
+        options["puzzles"] = read_grids(paths.inputs / PUZZLES_INPUT)
+    if "out" in inspect.signature(probe).parameters:
+        paths.output.mkdir(parents=True, exist_ok=True)
+        options["out"] = paths.output
+    model = HookedSudokuTransformer.from_pretrained(paths.inputs / MODEL_INPUT, device=device)
+    found = probe(model, **options)
+    if isinstance(found, Result):
+        found.save(paths.output / "result.safetensors", overwrite=True)
+        found = found.to_frame()
+    elif isinstance(found, dict):
+        found = pd.DataFrame([found])
+    if not isinstance(found, pd.DataFrame):
+        raise InputError(
+            f"a probe must return a result, a DataFrame or a dict, not a {type(found).__name__}."
+        )
+    return {"columns": _columns(found.reset_index() if any(found.index.names) else found)}
+
+
+def _columns(frame: Any) -> dict[str, list[Any]]:
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    split = json.loads(frame.to_json(orient="split", double_precision=12, default_handler=plain))
+    return {str(name): [row[i] for row in split["data"]] for i, name in enumerate(frame.columns)}
+
+
+def _die_with_parent() -> None:
+    """The parent holds the other end of standard input, however it ends."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main(root: str, name: str, device: str) -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    paths = JobFiles(Path(root), name)
+    order = files.read_json(paths.order, "sweep-job")
+    try:
+        outcome = (_train if order["kind"] == "train" else _probe)(order, paths, device)
+    except Exception as error:
+        traceback.print_exc()
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        outcome = {"error": f"{kind}{error}"}
+    files.write_json(paths.outcome, "sweep-job", {**order, **outcome})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

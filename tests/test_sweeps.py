@@ -1,0 +1,140 @@
+import json
+import shutil
+import signal
+import subprocess
+
+import pandas as pd
+import pytest
+from sweeping import COMMAND, is_gone, probe_file, training_file, wait_for, workers_under
+
+from sudoku_interp import Evaluation, HookedSudokuTransformer, InputError, evaluate, sweep
+from sudoku_interp.storage.tables import write_csv
+from sudoku_interp.sweeps.folder import SweepFolder
+from sudoku_interp.sweeps.probes import PROBES
+
+RUN = "runs/digits-srl-seed0"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    path = training_file(tmp_path_factory.mktemp("sweep"))
+    return path, sweep(path, device="cpu", progress=False)
+
+
+def test_the_table_holds_the_scores_of_models_that_load(finished):
+    path, result = finished
+    assert (result.ran, result.failed) == (["digits-srl-seed0"], {})
+    assert result.folder == path.parent / "grid-results"
+    scores = HookedSudokuTransformer.from_pretrained(result.folder / RUN).provenance.scores
+    table = pd.read_csv(result.folder / "table.csv")
+    whole = table[table["part"] == "all"].set_index("set")["whole_sequence"]
+    assert whole.to_dict() == pytest.approx({k: scores[k]["whole_sequence"] for k in whole.index})
+    assert len(table) == len(scores) == len(result.table)
+    assert set(table["updates"]) == {4}
+
+
+def test_records_alone_are_enough_to_skip_a_job(finished, tmp_path):
+    path, first = finished
+    shutil.copytree(first.folder, tmp_path / "c", ignore=shutil.ignore_patterns("runs", "work"))
+    again = sweep(path, tmp_path / "c", progress=False)
+    assert (again.ran, again.skipped) == ([], first.ran)
+    pd.testing.assert_frame_equal(again.table, first.table)
+
+
+@pytest.mark.parametrize("dropped", ["nothing", "records"])
+def test_other_settings_are_refused_and_nothing_changes(finished, tmp_path, dropped):
+    out = tmp_path / "out"
+    shutil.copytree(finished[1].folder, out, ignore=shutil.ignore_patterns(dropped))
+    before = {path: path.read_bytes() for path in out.rglob("[!.]*") if path.is_file()}
+    with pytest.raises(InputError, match="digits-srl-seed0 with other settings: its steps is 4"):
+        sweep(training_file(tmp_path, "seeds = [1, 0]\nsteps = 5"), out)
+    assert before == {path: path.read_bytes() for path in out.rglob("[!.]*") if path.is_file()}
+
+
+def test_a_second_driver_and_a_strange_folder_are_refused(finished):
+    path, result = finished
+    with SweepFolder(result.folder).claimed(), pytest.raises(InputError, match="another process"):
+        sweep(path)
+    with pytest.raises(InputError, match="is not a sweep"):
+        sweep(path, path.parent)
+
+
+def test_a_job_that_cannot_fit_fails_at_once(tmp_path):
+    result = sweep(training_file(tmp_path, "cpus = 9999"), progress=False)
+    assert "needs 9999 CPUs" in result.failed["digits-srl-seed0"]
+    assert result.table.empty
+
+
+FICKLE = """
+import os, signal
+
+def measure(model, out, how):
+    first = not (out / "tried").exists()
+    (out / "tried").touch()
+    if how == "doomed" or (how == "once" and first):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if how == "raises":
+        raise KeyError("[bold]lost")
+    return {"heads": model.cfg.n_heads, "note": "=1+1", "seed": 99}
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_worker_is_retried_and_failures_leave_the_rest_going(tmp_path):
+    path = probe_file(tmp_path, FICKLE, 'vary = {how = ["raises", "doomed", "once"]}')
+    done = subprocess.run([*COMMAND, path, "--retries=1", "--json"], capture_output=True, text=True)
+    found = json.loads(done.stdout)
+    reasons = {name.rpartition("=")[2]: reason for name, reason in found["failed"].items()}
+    assert done.returncode == 1
+    assert set(reasons) == {"raises", "doomed"}
+    assert "KeyError: '[bold]lost'" in reasons["raises"]
+    assert reasons["raises"] in done.stderr
+    assert "killed by signal 9, on try 2" in reasons["doomed"]
+    (row,) = found["rows"]
+    assert (row["how"], row["seed"], row["probe_seed"], row["note"]) == ("once", 0, 99, "=1+1")
+    assert "'=1+1" in (tmp_path / "probes-results" / "table.csv").read_text()
+
+
+@pytest.mark.slow
+def test_a_sweep_killed_in_three_ways_ends_as_one_left_alone(tmp_path):
+    path = training_file(tmp_path, "steps = 400")
+    alone, out = sweep(path, tmp_path / "alone", device="cpu", progress=False), tmp_path / "killed"
+    log = out / RUN / "metrics.jsonl"
+
+    def wait_for_a_save():
+        size = log.stat().st_size if log.exists() else 0
+        wait_for(lambda: log.exists() and log.stat().st_size > size)
+
+    for stop, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130), (None, 0)):
+        driver = subprocess.Popen([*COMMAND, path, "--out", out, "--device", "cpu"])
+        wait_for_a_save()
+        (worker,) = workers_under(driver.pid)
+        driver.send_signal(stop) if stop else worker.kill()
+        assert driver.wait() == status
+        wait_for(lambda worker=worker: is_gone(worker))
+    assert (out / "work/digits-srl-seed0/log.txt").read_text().count("Resuming") == 3
+    for name in ("table.csv", f"{RUN}/model.safetensors", "records/digits-srl-seed0.json"):
+        assert (out / name).read_bytes() == (alone.folder / name).read_bytes()
+
+
+@pytest.mark.slow
+def test_every_named_probe_runs(tmp_path):
+    names = [name for name in PROBES if name != "localise"]
+    model = 'models = "digits-unpadded"\nseeds = [0]'
+    (tmp_path / "s.toml").write_text(
+        f"[[probe]]\nprobes = {names}\n{model}\nset = {{n = 4}}\n"
+        f'[[probe]]\nprobes = "localise"\n{model}\nset = {{n_twins = 2}}'
+    )
+    result = sweep(tmp_path / "s.toml", device="cpu", progress=False)
+    assert result.failed == {}
+    assert set(result.table["probe"]) == set(PROBES)
+    runs = result.folder / "runs"
+    stored = Evaluation.load(runs / "evaluate-digits-unpadded-seed0" / "result.safetensors")
+    direct = evaluate(HookedSudokuTransformer.from_pretrained("digits-unpadded", device="cpu"), n=4)
+    assert stored.scores == direct.scores
+    assert (runs / "localise-digits-unpadded-seed0" / "report.html").exists()
+
+
+def test_text_that_looks_like_a_formula_stays_text(tmp_path):
+    write_csv(tmp_path / "t.csv", pd.DataFrame({"@a": ["=x", " -y", "z"], "b": [-1, 2, 3]}))
+    assert (tmp_path / "t.csv").read_text() == "'@a,b\n'=x,-1\n' -y,2\nz,3\n"
