@@ -56,8 +56,14 @@ class Recipe:
 
     #: Adam's rate on the embeddings, as a multiple of `adam_lr`.
     embedding_rate: float = 1.0
+    #: A run that ends below this validation accuracy on any trained task goes back to the full
+    #: rate and decays again, up to `max_updates` in all.
+    goal_accuracy: float = 0.0
     #: Muon's rate on the query and key weights, as a multiple of `muon_lr`.
     query_key_rate: float = 1.0
+    #: A curriculum keeps to the subtasks until both reach this validation accuracy, for at most
+    #: half of `max_updates`.
+    curriculum_accuracy: float = 0.0
     #: An update shrinks the blocks' matrices by this times their learning rate.
     weight_decay: float = 0.0
     #: The share of `batch_size` that Full Houses get.
@@ -88,7 +94,8 @@ class Recipe:
             check_float(name, getattr(self, name), 0)
         for name in ("embedding_rate", "query_key_rate", "weight_decay", "clumping", "alibi_scale"):
             check_float(name, getattr(self, name), 0)
-        check_float("full_house_share", self.full_house_share, 0, 1)
+        for name in ("goal_accuracy", "curriculum_accuracy", "full_house_share"):
+            check_float(name, getattr(self, name), 0, 1)
         check_float("empty_cell_odds", self.empty_cell_odds, 0.001)
 
 

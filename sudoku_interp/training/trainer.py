@@ -9,7 +9,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.scoring import WITHIN, Scores, generated_sets, mark_model, summarise
+from sudoku_interp.model.scoring import (
+    HELD_OUT,
+    WITHIN,
+    Scores,
+    generated_sets,
+    mark_model,
+    summarise,
+)
 from sudoku_interp.storage.checkpoints import Provenance
 from sudoku_interp.training.data import TaskData, training_sets
 from sudoku_interp.training.loss import Batch, CompiledLoss, Loss, task_losses
@@ -127,11 +134,13 @@ class Trainer:
 
     @property
     def validation_due(self) -> bool:
-        milestones = (self.total, self.total - self.decay_length)
+        milestones: tuple[int, ...] = (self.total, self.total - self.decay_length)
+        if self.settings.recipe.curriculum_accuracy:
+            milestones += (self.subtasks_first,)
         return self.done % self.settings.recipe.validate_every == 0 or self.done in milestones
 
     def validate(self) -> dict[str, Any]:
-        """Log the mean losses and greedy accuracies, and put off the decay if it is too early."""
+        """Log the mean losses and greedy accuracies, and add updates if they are too low."""
         self.model.eval()
         scores = {
             name: summarise(*mark_model(self.model, p)) for name, p in self.validation.items()
@@ -143,12 +152,36 @@ class Trainer:
         if not np.isfinite(list(losses.values())).all():
             raise FloatingPointError(f"the loss is not finite at update {self.done}: {losses}.")
         self._losses = {}
-        recipe = self.settings.recipe
-        about_to_decay = self.settings.steps is None and self.done == self.total - self.decay_length
-        if about_to_decay and scores[WITHIN]["whole_sequence"] < recipe.decay_accuracy:
-            self.extra += min(recipe.validate_every, recipe.max_updates - self.total)
+        if self.settings.steps is None:
+            self._lengthen({name: score["whole_sequence"] for name, score in scores.items()})
         self.log.append({"update": self.done, "loss": losses, "validation": scores})
         return self.log[-1]
+
+    def _lengthen(self, accuracy: dict[str, float]) -> None:
+        recipe = self.settings.recipe
+        more = min(recipe.validate_every, recipe.max_updates - self.total)
+        if self.done == self.subtasks_first and 2 * self.done < recipe.max_updates:
+            subtasks = min(accuracy["full_house"], accuracy["naked_single"])
+            if subtasks < recipe.curriculum_accuracy:
+                self.subtasks_first += more
+                self.extra += more
+                return
+        if self.done == self.total - self.decay_length and accuracy[WITHIN] < recipe.decay_accuracy:
+            self.extra += more
+        if self.done == self.total and self._falls_short():
+            self.extra += self.decay_length
+
+    def _falls_short(self) -> bool:
+        """Whether another decay is both needed and allowed. Held-out problems have no say."""
+        recipe = self.settings.recipe
+        if not recipe.goal_accuracy or self.total + self.decay_length > recipe.max_updates:
+            return False
+        sets = generated_sets(self.settings.condition, recipe.test_size, pool="validation")
+        self.model.eval()
+        trained = (problems for name, problems in sets.items() if name != HELD_OUT)
+        short = any(mark_model(self.model, p)[1].mean() < recipe.goal_accuracy for p in trained)
+        self.model.train()
+        return short
 
     def described(self, scores: Scores | None = None) -> HookedSudokuTransformer:
         """The model, with its provenance brought up to date."""
