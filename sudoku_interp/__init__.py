@@ -15,9 +15,13 @@ if TYPE_CHECKING:
         attention_patterns,
         figure_2,
     )
+    from sudoku_interp.interp.circuit import trace_circuit
+    from sudoku_interp.interp.circuit_result import CircuitResult
     from sudoku_interp.interp.diagnosis.localise import localise
     from sudoku_interp.interp.diagnosis.report import Diagnosis
     from sudoku_interp.interp.evaluation import Evaluation, evaluate
+    from sudoku_interp.interp.lens import LensResult, logit_attribution, logit_lens
+    from sudoku_interp.interp.linear import ProbeResult, linear_probe
     from sudoku_interp.interp.pairs import Pairs
     from sudoku_interp.interp.patch_result import PatchResult
     from sudoku_interp.interp.patching import patch, patch_twins, twin_difference
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
     from sudoku_interp.interp.paths import attribute_paths, patch_paths
     from sudoku_interp.interp.rotation import RotationResult, digit_rotation
     from sudoku_interp.interp.sites import Site, make_sites
+    from sudoku_interp.interp.steering import force_attention, knock_out
     from sudoku_interp.interp.transfer import patch_layouts, patch_naked_into_hidden
     from sudoku_interp.interp.twins import Twins, make_twins
     from sudoku_interp.model.config import SudokuConfig
@@ -74,6 +79,11 @@ _MODULES = {
     "interp.path_result": ("PathResult",),
     "model.memory": ("memory_budget",),
     "interp.rotation": ("RotationResult", "digit_rotation"),
+    "interp.lens": ("LensResult", "logit_attribution", "logit_lens"),
+    "interp.linear": ("ProbeResult", "linear_probe"),
+    "interp.steering": ("force_attention", "knock_out"),
+    "interp.circuit": ("trace_circuit",),
+    "interp.circuit_result": ("CircuitResult",),
     "interp.diagnosis.report": ("Diagnosis",),
     "interp.diagnosis.localise": ("localise",),
 }

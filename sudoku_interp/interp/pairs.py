@@ -40,13 +40,23 @@ class Pairs:
         self.line = roles.lines_of(self.recipient, line)
         self.donor_line = roles.lines_of(self.donor, line if donor_line is None else donor_line)
 
+        self._roles_from = self.donor
+
+    def with_donor(self, donor: Problems) -> Pairs:
+        """Other donors, while each cell keeps the role that it has now."""
+        pairs = Pairs(donor, self.recipient, self.line, self.donor_line)
+        pairs._roles_from = self._roles_from
+        return pairs
+
     def __len__(self) -> int:
         return len(self.line)
 
     def __getitem__(self, index: slice | np.ndarray) -> Pairs:
-        return Pairs(
+        some = Pairs(
             self.donor[index], self.recipient[index], self.line[index], self.donor_line[index]
         )
+        some._roles_from = self._roles_from[index]
+        return some
 
     def __repr__(self) -> str:
         return f"<{len(self)} pairs from {self.donor.format} into {self.recipient.format}>"
@@ -90,7 +100,7 @@ class Pairs:
         # A cell that is the blocker on either side counts as the blocker, and so on.
         return np.minimum(
             roles.cell_roles(self.recipient, self.line),
-            roles.cell_roles(self.donor, self.donor_line),
+            roles.cell_roles(self._roles_from, self.donor_line),
         )
 
     def tokens_with(self, role: str) -> Bool[np.ndarray, "n pos"]:

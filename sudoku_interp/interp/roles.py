@@ -19,6 +19,8 @@ CELL_ROLES = ("queried_cell", "goal_cell", "blocker", "other_copies", "other_pee
 #: Cells by place, whatever their part in the problem.
 PLACES = tuple("r{}c{}".format(*cell_at(cell)) for cell in range(N_CELLS))
 GROUP_ROLES = ("all", "cells", "text")
+#: Every token of the lines before the one under study.
+EARLIER = "earlier_lines"
 
 Line = int | Sequence[int] | Int[np.ndarray, "n"]
 Lines = Int[np.ndarray, "n"]
@@ -55,7 +57,7 @@ def cell_roles(problems: Problems, lines: Lines) -> Int[np.ndarray, "n 36"]:
 
 
 def role_names(form: Format) -> tuple[str, ...]:
-    return (*GROUP_ROLES, *CELL_ROLES, *(LINE_ROLES if form.lines else ()), *form.roles)
+    return (*GROUP_ROLES, *CELL_ROLES, *((*LINE_ROLES, EARLIER) if form.lines else ()), *form.roles)
 
 
 def text_positions(form: Format, lines: Lines, role: str) -> Int[np.ndarray, "n"]:
@@ -74,6 +76,9 @@ def role_mask(
     mask = np.zeros((len(lines), N_CELLS + len(form)), dtype=bool)
     if role in GROUP_ROLES:
         mask[:, :N_CELLS], mask[:, N_CELLS:] = role != "text", role != "cells"
+    elif role == EARLIER and form.lines:
+        first, at = N_CELLS + form.position("line1.row_word"), np.arange(mask.shape[1])
+        mask = (at >= first) & (at < text_positions(form, lines, "row_word")[:, None])
     elif role in PLACES:
         mask[:, PLACES.index(role)] = True
     elif role in CELL_ROLES:

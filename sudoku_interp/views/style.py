@@ -13,6 +13,7 @@ from matplotlib.image import AxesImage
 
 # From the Okabe-Ito palette, which colour-blind readers can tell apart.
 TRAINED, HELD_OUT, GOAL, BLOCKER, WRONG = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00"
+SERIES = (TRAINED, HELD_OUT, GOAL, BLOCKER, WRONG)
 INK, FAINT = "#1A1A1A", "#B8B8B8"
 AMOUNT, SIGNED = "Blues", "RdBu"
 

@@ -36,6 +36,8 @@ BEATS_RANDOM = 0.95
 RANDOM_SETS = 100
 #: The search stops at this recovery, or when one more component adds less than the gain.
 _ENOUGH, _LEAST_GAIN = 0.9, 0.05
+#: Recoveries this close count as equal.
+_TIE = 0.01
 #: How many of the best single components are tried as additions.
 _SHORTLIST = 40
 
@@ -56,8 +58,10 @@ def choose_components(model: HookedSudokuTransformer, sweep: PatchResult, sides:
     twins, gap = sides[0], sweep.gap[0].mean()
     alone = dict(zip((g[0] for g in sweep.groups), _repair(sweep).mean(axis=1) / gap, strict=True))
     ranked = sorted(_components(sweep), key=lambda site: -alone[site])[:_SHORTLIST]
-    chosen: Group = (ranked[0],)
-    best = alone[ranked[0]]
+    # Whatever passes a repair on repairs too, so of equally good ones the first is the source.
+    tied = [site for site in ranked if alone[site] >= alone[ranked[0]] - _TIE]
+    chosen: Group = (min(tied, key=lambda site: (site.layer, site.kind == "mlp_out")),)
+    best = alone[chosen[0]]
     while len(chosen) < MOST_COMPONENTS and best < _ENOUGH:
         trials = [(*chosen, site) for site in ranked if site not in chosen]
         shares = (
