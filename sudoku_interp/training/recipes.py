@@ -61,6 +61,8 @@ class Recipe:
     goal_accuracy: float = 0.0
     #: Muon's rate on the query and key weights, as a multiple of `muon_lr`.
     query_key_rate: float = 1.0
+    #: Above 0, Adam trains the query and key weights at this rate, in place of Muon.
+    query_key_lr: float = 0.0
     #: A curriculum keeps to the subtasks until both reach this validation accuracy, for at most
     #: half of `max_updates`.
     curriculum_accuracy: float = 0.0

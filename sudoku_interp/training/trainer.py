@@ -45,6 +45,10 @@ class Trainer:
             for name, weight in named.items()
             if name.startswith("blocks") and ".W_" in name
         }
+        scorers = [(n, w) for n, w in named.items() if n.endswith(("W_Q", "W_K"))]
+        if recipe.query_key_lr:
+            self._matrices = {n: w for n, w in self._matrices.items() if n not in dict(scorers)}
+            named = {n: w for n, w in named.items() if n not in dict(scorers)}
         rest = [(n, w) for n, w in named.items() if not (recipe.muon_lr and n in self._matrices)]
         # A stored run numbers the optimiser's state in this order.
         groups = [
@@ -54,6 +58,8 @@ class Trainer:
             },
             {"params": [p for p in rest if not p[0].startswith("embed.")]},
         ]
+        if recipe.query_key_lr:
+            groups.append({"params": scorers, "share": recipe.query_key_lr / recipe.adam_lr})
         self.optimisers: list[torch.optim.Optimizer] = [
             torch.optim.Adam(groups, recipe.adam_lr, recipe.adam_betas, fused=True)
         ]
