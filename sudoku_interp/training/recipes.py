@@ -63,6 +63,8 @@ class Recipe:
     query_key_rate: float = 1.0
     #: Above 0, Adam trains the query and key weights at this rate, in place of Muon.
     query_key_lr: float = 0.0
+    #: The spread of the words' first embeddings. The smaller it is, the more positions stand out.
+    word_scale: float = 1.0
     #: A curriculum keeps to the subtasks until both reach this validation accuracy, for at most
     #: half of `max_updates`.
     curriculum_accuracy: float = 0.0

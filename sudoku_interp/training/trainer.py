@@ -18,6 +18,7 @@ from sudoku_interp.model.scoring import (
     summarise,
 )
 from sudoku_interp.storage.checkpoints import Provenance
+from sudoku_interp.tasks.vocabulary import FIRST_WORD
 from sudoku_interp.training.data import TaskData, training_sets
 from sudoku_interp.training.loss import Batch, CompiledLoss, Loss, task_losses
 from sudoku_interp.training.muon import Muon
@@ -31,6 +32,8 @@ class Trainer:
         self.settings, recipe, seed = settings, settings.recipe, settings.seed
         torch.manual_seed(seed)
         self.model = HookedSudokuTransformer(settings.config()).to(device)
+        with torch.no_grad():
+            self.model.W_E[FIRST_WORD:] *= recipe.word_scale
         sets = training_sets(settings.condition, recipe, seed)
         self.data = {task: TaskData(p, recipe, seed, device) for task, p in sets.items()}
         self.validation = generated_sets(
