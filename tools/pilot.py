@@ -2,14 +2,17 @@
 
     python tools/pilot.py wide digits-unpadded 100 d_model=192 --give-up 600
 
-A trial that is given up is recorded too. Seconds are this process's processor time.
+A trial that is given up, or sent SIGTERM, is recorded too.
+Seconds are this process's processor time.
 """
 
 import argparse
+import signal
 import time
 from ast import literal_eval
 from dataclasses import asdict, replace
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 import torch
@@ -28,6 +31,8 @@ TEST_SIZE = 1000
 def trial(settings: Settings, give_up: float, keep: Path | None) -> dict[str, Any]:
     start, curve = time.process_time(), []
     trainer = Trainer(settings, torch.device("cpu"))
+    stopped = Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
     while trainer.done < trainer.total:
         trainer.update()
         if trainer.validation_due:
@@ -36,7 +41,7 @@ def trial(settings: Settings, give_up: float, keep: Path | None) -> dict[str, An
             scores = {name: s["whole_sequence"] for name, s in entry["validation"].items()}
             curve.append({"update": trainer.done, "seconds": seconds, **losses, **scores})
             print(*curve[-1].values(), flush=True)
-            if seconds > give_up and scores[WITHIN] < 0.7:
+            if stopped.is_set() or (seconds > give_up and scores[WITHIN] < 0.7):
                 break
     record: dict[str, Any] = {
         "finished": trainer.done == trainer.total,
