@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sudoku_interp.interp.diagnosis.localise import localise
     from sudoku_interp.interp.diagnosis.report import Diagnosis
     from sudoku_interp.interp.evaluation import Evaluation, evaluate
+    from sudoku_interp.interp.exploration import Exploration, explore
     from sudoku_interp.interp.lens import LensResult, logit_attribution, logit_lens
     from sudoku_interp.interp.linear import ProbeResult, linear_probe
     from sudoku_interp.interp.pairs import Pairs
@@ -79,6 +80,7 @@ _MODULES = {
     "interp.path_result": ("PathResult",),
     "model.memory": ("memory_budget",),
     "interp.rotation": ("RotationResult", "digit_rotation"),
+    "interp.exploration": ("Exploration", "explore"),
     "interp.lens": ("LensResult", "logit_attribution", "logit_lens"),
     "interp.linear": ("ProbeResult", "linear_probe"),
     "interp.steering": ("force_attention", "knock_out"),

@@ -35,6 +35,7 @@ def render_report(diagnosis: Diagnosis) -> str:
             "digit": digit,
             "html": Markup(shown.circuitsvis(many.blocker_layer, digit - 1).html),
         }
+    explorer = diagnosis.results.get("explorer")
     return template.render(
         **diagnosis.report,
         results=diagnosis.results,
@@ -42,4 +43,5 @@ def render_report(diagnosis: Diagnosis) -> str:
         plot_repair=plot_repair,
         plot_shift=plot_shift,
         widget=widget,
+        explorer=explorer and Markup(explorer._repr_html_()),
     )

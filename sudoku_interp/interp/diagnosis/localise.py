@@ -16,6 +16,7 @@ from sudoku_interp.interp.diagnosis.report import Diagnosis
 from sudoku_interp.interp.diagnosis.shift import attention_shift
 from sudoku_interp.interp.diagnosis.sources import make_sources
 from sudoku_interp.interp.evaluation import condition_of, evaluate
+from sudoku_interp.interp.exploration import explore
 from sudoku_interp.interp.patch_result import PatchResult
 from sudoku_interp.interp.result import Result
 from sudoku_interp.interp.rotation import RotationResult, digit_rotation
@@ -168,6 +169,7 @@ class _Study:
         if not self.condition.stepwise:
             problems = source.problems(4 * self.n, None, steps=False)
             self.results["figure-2"] = figure_2(self.model, problems[0])
+            self.results["explorer"] = explore(self.model, problems[0])
             self.results["attention"] = attention_patterns(self.model, problems)
             return
         if worst is None:
@@ -185,6 +187,7 @@ class _Study:
             lost = trained.on_blockers(layer) - held_out.on_blockers(layer)
             shown = int(np.argsort(lost)[int(0.9 * len(lost))]) if worst.digit else 0
         self.results["figure-2"] = figure_2(self.model, twins[shown])
+        self.results["explorer"] = explore(self.model, twins.blocked[shown])
 
     def _shift(self, case: Case) -> dict[str, Any]:
         choose = case.twins(self.sources.choose, 2 * self.n, None)

@@ -1,0 +1,118 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+from conftest import GRID, tiny_model
+from planted import planted_model
+
+import sudoku_interp as si
+
+TWIN = si.make_twins(1, line=2).blocked[0]
+ODD_NAME = '<img src=x onerror="throw 1"></script>'
+
+
+@pytest.fixture(scope="module")
+def exploration():
+    return si.explore({"planted": planted_model(), ODD_NAME: tiny_model()}, TWIN)
+
+
+def test_it_holds_each_model_s_own_replies_and_attention(exploration, tmp_path):
+    exploration.save(tmp_path / "e")
+    loaded = si.Exploration.load(tmp_path / "e")
+    assert loaded._repr_html_() == exploration._repr_html_()
+    frame = loaded.to_frame().query("model == 'planted'")
+    assert (frame["correct"] != frame["held_out"]).all()
+    model, problem = tiny_model(), TWIN.rotate(1 - TWIN.digit)
+    _, cache = model.run_with_cache(model.to_tokens(problem))
+    stored = loaded.attention[1, 0, 2, :2, 10] / 255
+    np.testing.assert_allclose(stored, cache["pattern", 2][0, :, 46], atol=0.002)
+    assert ODD_NAME not in loaded._repr_html_()
+
+
+def test_bad_arguments_are_refused(model):
+    with pytest.raises(si.InputError, match="loaded model"):
+        si.explore("digits-padded", TWIN)
+    with pytest.raises(si.InputError, match="one problem, not 2"):
+        si.explore(model, si.hidden_singles(2))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not installed")
+    offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=offline)
+
+
+@pytest.fixture(params=["light", "dark"])
+def page(browser, request):
+    """Fails the test on any error or outside request. SCREENSHOTS names a folder for pictures."""
+    page, faults = browser.new_page(color_scheme=request.param), []
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    page.on("request", lambda r: r.url.startswith(("file:", "data:")) or faults.append(r.url))
+    yield page
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/{request.node.name}.png")
+    page.close()
+    assert faults == []
+
+
+def weight(page, selector):
+    return float(page.get_attribute(selector, "data-weight"))
+
+
+@pytest.mark.slow
+def test_clicks_change_what_is_drawn(exploration, page, tmp_path):
+    exploration.save_html(tmp_path / "page.html")
+    page.goto((tmp_path / "page.html").as_uri())
+    assert page.locator(".left .wrong").count() == 0 < page.locator(".right .wrong").count()
+    page.click('.left [data-at="20"]')
+    page.select_option('[data-control="layer"]', "1")
+    page.select_option('[data-control="head"]', "0")
+    assert (weight(page, ".left .blocker"), weight(page, ".right .blocker")) == (1, 0)
+    page.select_option('[data-control="right"]', "6")
+    assert (weight(page, ".right .blocker"), page.inner_text(".right .blocker")) == (1, "6")
+    page.select_option('[data-control="head"]', "1")
+    assert weight(page, ".left .queried") == 1
+    page.select_option('[data-control="head"]', "5")
+    page.select_option('[data-control="model"]', label=ODD_NAME)
+    assert page.locator(".left .wrong").count() > 0
+    assert page.locator("img").count() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "problem",
+    [
+        si.NakedSingle(GRID, 3, [(1, 2)], "padded"),
+        si.HiddenSingle(GRID, (1, 2), 3, "row", steps=False),
+        si.FullHouse(GRID, (1, 2), 3, "box"),
+    ],
+    ids=["naked", "direct", "full"],
+)
+def test_every_format_is_drawn(trained, page, tmp_path, problem):
+    si.explore(trained, problem).save_html(tmp_path / "page.html")
+    page.goto((tmp_path / "page.html").as_uri())
+    assert page.locator(".left .cell").count() == 36
+    assert page.locator(".left .token").count() == len(problem.roles)
+
+
+@pytest.fixture(scope="module")
+def report(trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    si.localise(trained, n_twins=2).save(folder)
+    return folder / "report.html"
+
+
+@pytest.mark.slow
+def test_the_report_draws_its_pictures_and_widgets(report, page):
+    page.goto(report.as_uri())
+    page.wait_for_selector("canvas")
+    assert page.evaluate("[...document.images].filter((i) => i.naturalWidth > 100).length") >= 5
+    before = page.inner_text(".left .summary")
+    page.click('.right [data-at="10"]')
+    assert before != page.inner_text(".left .summary")
