@@ -36,7 +36,7 @@ def tiny_model(norm="post", positions="sinusoidal", **options):
     return model
 
 
-def tiny_recipe(base="fast", **changes):
+def tiny_recipe(base="fast-1", **changes):
     sizes = {"d_model": 8, "n_heads": 2, "d_mlp": 8, "batch_size": 4}
     data = {"hidden_singles": 20, "hidden_singles_alone": 20, "subtask_problems": 12}
     checks = {

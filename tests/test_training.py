@@ -11,7 +11,9 @@ from torch.testing import assert_close
 
 import sudoku_interp as si
 from sudoku_interp import InputError
+from sudoku_interp.sudoku.sampling import in_pool
 from sudoku_interp.training import run
+from sudoku_interp.training.data import training_sets
 from sudoku_interp.training.muon import Muon, orthogonalise
 from sudoku_interp.training.settings import Settings
 from sudoku_interp.training.trainer import Trainer
@@ -52,7 +54,7 @@ def test_the_real_recipes_lower_the_loss(recipe):
     assert all(losses[-1] < losses[0] for losses in trainer._losses.values())
 
 
-@pytest.mark.parametrize("base", ["fast", "paper"])
+@pytest.mark.parametrize("base", ["fast-1", "paper"])
 def test_the_loss_covers_the_right_tokens(base):
     trainer = make_trainer("digits-unpadded", tiny_recipe(base, dropout=0.0))
     answers = {"hidden_single": [16, 21, 26, 31, 36, 38], "naked_single": [8, 13, 18, 23, 28]}
@@ -60,7 +62,9 @@ def test_the_loss_covers_the_right_tokens(base):
     for task, at in scored.items():
         grid, text = trainer.data[task].batch(0)
         logits = trainer.model(torch.cat([grid, text], dim=1))[:, [35 + i for i in at]]
-        weights = torch.tensor([4.0 if i in answers[task] and base == "fast" else 1.0 for i in at])
+        weights = torch.tensor(
+            [4.0 if i in answers[task] and base == "fast-1" else 1.0 for i in at]
+        )
         each = F.cross_entropy(logits.mT, text[:, at], reduction="none").mean(dim=0)
         assert_close(trainer.losses()[task], (each * weights).sum() / weights.sum())
 
@@ -78,6 +82,69 @@ def test_a_curriculum_starts_with_the_subtasks():
 def test_the_decay_waits_for_accuracy_up_to_the_cap(tmp_path, needed, updates):
     recipe = tiny_recipe(decay_accuracy=needed, max_updates=18)
     assert train(tmp_path, recipe=recipe).provenance.updates == updates
+
+
+def test_a_run_that_ends_short_decays_again_up_to_the_cap():
+    recipe = tiny_recipe(decay_accuracy=0, decay_share=0.5, goal_accuracy=0.99, max_updates=19)
+    trainer, rates = make_trainer("rows-hs-only", replace(recipe, warmup=0)), []
+    while trainer.done < trainer.total:
+        rates.append(trainer.rate())
+        trainer.update()
+        if trainer.validation_due:
+            trainer.validate()
+    assert rates == [1] * 4 + [1, 0.75, 0.5, 0.25] * 3
+
+
+def test_held_out_accuracy_does_not_lengthen_a_run(tmp_path, monkeypatch):
+    def right_unless_held_out(model, problems):
+        is_held_out = problems.format.task == "hidden_single" and problems.digits[0] in (4, 5)
+        return (np.full(len(problems), not is_held_out),) * 2
+
+    monkeypatch.setattr("sudoku_interp.training.trainer.mark_model", right_unless_held_out)
+    recipe = tiny_recipe(goal_accuracy=1, curriculum_accuracy=1, max_updates=30)
+    assert train(tmp_path, "digits-curriculum", recipe=recipe).provenance.updates == 8
+
+
+def test_a_curriculum_waits_for_its_subtasks_up_to_half_the_cap(tmp_path):
+    recipe = tiny_recipe(curriculum_accuracy=0.9, decay_accuracy=0, max_updates=20)
+    assert train(tmp_path, "rows-curriculum", recipe=recipe).provenance.updates == 16
+    assert min(e["update"] for e in log_of(tmp_path) if "hidden_single" in e["loss"]) == 12
+    assert max(e["update"] for e in log_of(tmp_path) if "hidden_single" not in e["loss"]) == 10
+
+
+def test_the_embeddings_rate_and_weight_decay_touch_only_their_weights():
+    def after_one_update(**changes):
+        trainer = make_trainer("digits-padded", tiny_recipe(**changes))
+        trainer.update()
+        return trainer.model.state_dict()
+
+    plain = after_one_update()
+    for changes, touched in (
+        ({"embedding_rate": 0.5}, lambda name: name.startswith("embed.")),
+        ({"weight_decay": 1.0}, lambda name: name.startswith("blocks") and ".W_" in name),
+    ):
+        other = after_one_update(**changes)
+        assert {n for n in plain if not plain[n].equal(other[n])} == set(filter(touched, plain))
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_clumped_training_grids_are_uneven_and_keep_to_their_pool_and_split(shared):
+    def sets(clumping):
+        sizes = {"hidden_singles": 600, "subtask_problems": 600}
+        recipe = tiny_recipe(**sizes, clumping=clumping, shared_grids=shared)
+        return training_sets(si.CONDITIONS["digits-unpadded"], recipe, 0)
+
+    def unevenness(problems):
+        return (problems.grids > 0).reshape(-1, 6, 6).sum(axis=2).var(axis=1).mean()
+
+    even, clumped = sets(0), sets(4)
+    for task, problems in clumped.items():
+        assert in_pool(problems.grids, "train").all()
+        assert set((problems.grids > 0).sum(axis=1)) == set(range(8, 21))
+        assert unevenness(problems) > 1.3 * unevenness(even[task])
+        assert si.Grid(problems.grids[0]).values == tuple(problems.grids[0])
+    assert set(clumped["hidden_single"].digits) == {1, 2, 3, 6}
+    assert clumped["hidden_single"].answers.mean() == 0.5
 
 
 def test_the_schedule():

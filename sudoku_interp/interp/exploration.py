@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -90,7 +90,7 @@ def _named(models: Models) -> list[tuple[str, HookedSudokuTransformer]]:
     if isinstance(models, Mapping):
         named = [(str(name), model) for name, model in models.items()]
     else:
-        listed = models if isinstance(models, list | tuple) else [models]
+        listed: Any = models if isinstance(models, list | tuple) else [models]
         sources = [getattr(model, "provenance", None) for model in listed]
         named = [(str(sources[i] or f"model {i + 1}"), model) for i, model in enumerate(listed)]
     if not named or not all(isinstance(model, HookedSudokuTransformer) for _, model in named):

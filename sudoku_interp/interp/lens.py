@@ -90,7 +90,8 @@ def logit_attribution(
     """What each head and MLP adds directly to no minus yes at the read-out. The parts sum to it."""
     model.require_eval("a probe")
     subjects = Subjects.of(problems, line)
-    read, found = subjects.positions(), {}
+    read = subjects.positions()
+    found: dict[int, np.ndarray] = {}
     direction = torch.sub(*(model.tokens_to_residual_directions(word) for word in (NO, YES)))
     nothing = model.W_U.new_zeros(1, 1, model.cfg.d_model)
     constant = logit_difference(model.unembed(model.ln_final(nothing, fused=True)))[0]

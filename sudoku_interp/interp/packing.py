@@ -17,7 +17,7 @@ from torch import Tensor
 
 from sudoku_interp.interp.edits import Edit, Reach, Variant, position_first
 from sudoku_interp.interp.sites import hook_name
-from sudoku_interp.model.attention import Bias, Heads
+from sudoku_interp.model.attention import Bias, Heads, Part
 from sudoku_interp.model.block import Block
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.layers import Stream
@@ -45,7 +45,7 @@ class Pack:
         self.model, self.cache, self.bias, self.reach = model, cache, bias, reach
         self.device = model.device
         changed = reach.rows.any(axis=0)
-        self.rows = changed if changed.mean() < 1 - _WORTH_SKIPPING else np.ones_like(changed)
+        self.rows: Bool[np.ndarray, "batch"] = changed | (changed.mean() >= 1 - _WORTH_SKIPPING)
         self.row_index = self._index(np.flatnonzero(self.rows))
         self.edits: dict[tuple[int, str], list[tuple[int, Edit]]] = defaultdict(list)
         for index, variant in enumerate(variants):
@@ -68,9 +68,11 @@ class Pack:
             layer, "resid_pre", span, self._merged(layer, "resid_pre", span, held, resid)
         )
 
-        def projected(parts: Sequence[str], wanted: Held) -> list[Heads]:
+        def projected(parts: tuple[Part, ...], wanted: Held) -> list[Heads]:
             new = wanted & moved
-            fresh = block.project(self._part(x, span, new), parts, True) if new.any() else parts
+            fresh = [x] * len(parts)
+            if new.any():
+                fresh = block.project(self._part(x, span, new), parts, fused=True)
             return [
                 self._edited(layer, part, wanted, self._merged(layer, part, wanted, new, value))
                 for part, value in zip(parts, fresh, strict=True)

@@ -74,7 +74,7 @@ def sources(
     hooks = [hook_name(kind, layer) for layer in layers for kind in ("z", "pattern")]
     donors = np.tile(strangers.tokens[:, : groups.shape[1]], (2, 1))
     wanted: list[tuple[Site, int, float]] = []
-    columns = []
+    columns: list[torch.Tensor] = []
     for at in chunks(model, len(pairs)):
         some: Pairs = pairs[at]
         base = Baseline(model, some.recipient.tokens, some.readouts(), hooks)

@@ -41,12 +41,6 @@ class Prefix:
             values.append(v)
         return cls(model, keys, values)
 
-    def first(self, n: int) -> "Prefix":
-        """The prefix of the first `n` sequences."""
-        if n == len(self.keys[0]):
-            return self
-        return Prefix(self.model, [k[:n] for k in self.keys], [v[:n] for v in self.values])
-
     def extend(
         self,
         text: Int[Tensor, "batch new"],

@@ -23,6 +23,7 @@ from sudoku_interp.sudoku.symmetry import random_names, relabel
 Pool = Literal["train", "validation", "test"]
 POOLS: tuple[Pool, ...] = ("train", "validation", "test")
 CLUES = (8, 20)
+MOST_CLUMPING = 20
 
 
 @cache
@@ -69,7 +70,7 @@ def random_grids(
 
     With `clumping`, each grid favours some rows, columns and digits for its clues.
     """
-    check_float("clumping", clumping, 0)
+    check_float("clumping", clumping, 0, MOST_CLUMPING)
     fewest, most = (check_int("the number of clues", count, 4, 30) for count in clues)
     if fewest > most:
         raise InputError(f"clues must be (fewest, most), not {clues}.")

@@ -3,6 +3,7 @@
 So a job whose node is lost resumes on another from its last save.
 """
 
+import logging
 import shutil
 import socket
 import tempfile
@@ -97,7 +98,7 @@ class Cluster:
         if self._ours:
             try:
                 _knock(address)
-                ray.init(address, logging_level="ERROR", log_to_driver=False)
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
             except (OSError, ValueError) as error:
                 raise InputError(f"no Ray cluster answers at {address}: {error}.") from None
 

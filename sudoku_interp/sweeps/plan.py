@@ -94,8 +94,9 @@ class SweepFile:
             if shared and accepted is not None and "puzzles" not in accepted:
                 raise InputError(f"the probe {label} takes no puzzles.")
             for (model, path), (options, varied) in product(models, _grid(block)):
-                for key in options if accepted is not None else ():
-                    check_choice(f"option of {label}:", key, accepted - {"out", "puzzles"})
+                for key in options:
+                    allowed = options.keys() if accepted is None else accepted
+                    check_choice(f"option of {label}:", key, sorted(allowed - {"out", "puzzles"}))
                 inputs = {MODEL_INPUT: path, **shared, **code}
                 decisive = (MODEL_INPUT, *shared, *target.split(":")[:-1])
                 hashes = {name: _hash(inputs[name]) for name in decisive}

@@ -14,7 +14,7 @@ from sudoku_interp.model.prefix import Prefix
 
 
 class Batch(NamedTuple):
-    """One task's examples. Without grids of its own, it takes the first of the previous task's."""
+    """One task's examples. Without grids of its own, it takes the previous task's."""
 
     grid: Int[Tensor, "batch 36"] | None
     text: Int[Tensor, "batch text"]
@@ -32,7 +32,7 @@ def task_losses(model: Network, batches: list[Batch]) -> Float[Tensor, "task"]:
     for grid, text, ids, read, weights in batches:
         if grid is not None:
             prefix = Prefix.of_grid(model, grid)
-        logits, _ = prefix.first(len(text)).extend(text[:, :-1], ids, read)
+        logits, _ = prefix.extend(text[:, :-1], ids, read)
         each = F.cross_entropy(logits.float().mT, text[:, read + 1], reduction="none")
         losses.append((each.mean(dim=0) * weights).sum())
     return torch.stack(losses)

@@ -39,15 +39,8 @@ def _as_matrix(name: str, weight: Tensor) -> Float[Tensor, "d_in d_out"]:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(
-        self,
-        named: Iterable[tuple[str, Tensor]],
-        lr: float,
-        momentum: float,
-        query_key_rate: float = 1.0,
-    ) -> None:
+    def __init__(self, named: Iterable[tuple[str, Tensor]], lr: float, momentum: float) -> None:
         super().__init__(list(named), {"lr": lr, "momentum": momentum})
-        self.query_key_rate = query_key_rate
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -59,11 +52,9 @@ class Muon(torch.optim.Optimizer):
                     state["momentum"] = torch.zeros_like(weight)
                 state["momentum"].lerp_(weight.grad, 1 - group["momentum"])
                 nesterov = _as_matrix(name, weight.grad.lerp(state["momentum"], group["momentum"]))
-                by_shape[nesterov.shape].append((name, weight, nesterov))
-            for (d_in, d_out), entries in by_shape.items():
-                updates = orthogonalise(torch.stack([update for *_, update in entries]))
+                by_shape[nesterov.shape].append((_input_first(name, weight), nesterov))
+            for (d_in, d_out), pairs in by_shape.items():
+                updates = orthogonalise(torch.stack([update for _, update in pairs]))
                 rate = group["lr"] * max(1, d_out / d_in) ** 0.5
-                for (name, weight, _), update in zip(entries, updates, strict=True):
-                    view = _input_first(name, weight)
-                    share = self.query_key_rate if name.endswith(("W_Q", "W_K")) else 1
-                    view.sub_(update.reshape(view.shape), alpha=rate * share)
+                for (view, _), update in zip(pairs, updates, strict=True):
+                    view.sub_(update.reshape(view.shape), alpha=rate)

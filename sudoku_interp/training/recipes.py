@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sudoku_interp.errors import InputError, check_choice, check_float, check_int
+from sudoku_interp.sudoku.sampling import MOST_CLUMPING
 from sudoku_interp.tasks.generate import EMPTY_CELL_ODDS
 
 
@@ -54,24 +55,16 @@ class Recipe:
     validation_size: int
     test_size: int = 2000
 
-    #: Adam's rate on the embeddings, as a multiple of `adam_lr`.
-    embedding_rate: float = 1.0
     #: A run that ends below this validation accuracy on any trained task goes back to the full
     #: rate and decays again, up to `max_updates` in all.
     goal_accuracy: float = 0.0
-    #: Muon's rate on the query and key weights, as a multiple of `muon_lr`.
-    query_key_rate: float = 1.0
-    #: Above 0, Adam trains the query and key weights at this rate, in place of Muon.
-    query_key_lr: float = 0.0
-    #: The spread of the words' first embeddings. The smaller it is, the more positions stand out.
-    word_scale: float = 1.0
     #: A curriculum keeps to the subtasks until both reach this validation accuracy, for at most
     #: half of `max_updates`.
     curriculum_accuracy: float = 0.0
+    #: Adam's rate on the embeddings, as a multiple of `adam_lr`.
+    embedding_rate: float = 1.0
     #: An update shrinks the blocks' matrices by this times their learning rate.
     weight_decay: float = 0.0
-    #: The share of `batch_size` that Full Houses get.
-    full_house_share: float = 1.0
     #: How much likelier a Naked Single in training is to ask about an empty cell than a filled one.
     empty_cell_odds: float = EMPTY_CELL_ODDS
     #: How strongly a training grid's clues may gather in some rows, columns and digits.
@@ -96,10 +89,11 @@ class Recipe:
             check_float(name, getattr(self, name), 0, 1)
         for name in ("adam_lr", "muon_lr", "clip", "answer_weight"):
             check_float(name, getattr(self, name), 0)
-        for name in ("embedding_rate", "query_key_rate", "weight_decay", "clumping", "alibi_scale"):
+        for name in ("embedding_rate", "weight_decay", "alibi_scale"):
             check_float(name, getattr(self, name), 0)
-        for name in ("goal_accuracy", "curriculum_accuracy", "full_house_share"):
+        for name in ("goal_accuracy", "curriculum_accuracy"):
             check_float(name, getattr(self, name), 0, 1)
+        check_float("clumping", self.clumping, 0, MOST_CLUMPING)
         check_float("empty_cell_odds", self.empty_cell_odds, 0.001)
 
 

@@ -18,7 +18,6 @@ from sudoku_interp.model.scoring import (
     summarise,
 )
 from sudoku_interp.storage.checkpoints import Provenance
-from sudoku_interp.tasks.vocabulary import FIRST_WORD
 from sudoku_interp.training.data import TaskData, training_sets
 from sudoku_interp.training.loss import Batch, CompiledLoss, Loss, task_losses
 from sudoku_interp.training.muon import Muon
@@ -32,8 +31,6 @@ class Trainer:
         self.settings, recipe, seed = settings, settings.recipe, settings.seed
         torch.manual_seed(seed)
         self.model = HookedSudokuTransformer(settings.config()).to(device)
-        with torch.no_grad():
-            self.model.W_E[FIRST_WORD:] *= recipe.word_scale
         sets = training_sets(settings.condition, recipe, seed)
         self.data = {task: TaskData(p, recipe, seed, device) for task, p in sets.items()}
         self.validation = generated_sets(
@@ -48,32 +45,21 @@ class Trainer:
             for name, weight in named.items()
             if name.startswith("blocks") and ".W_" in name
         }
-        scorers = [(n, w) for n, w in named.items() if n.endswith(("W_Q", "W_K"))]
-        if recipe.query_key_lr:
-            self._matrices = {n: w for n, w in self._matrices.items() if n not in dict(scorers)}
-            named = {n: w for n, w in named.items() if n not in dict(scorers)}
         rest = [(n, w) for n, w in named.items() if not (recipe.muon_lr and n in self._matrices)]
         # A stored run numbers the optimiser's state in this order.
-        groups = [
+        groups: list[dict[str, Any]] = [
             {
                 "params": [p for p in rest if p[0].startswith("embed.")],
                 "share": recipe.embedding_rate,
             },
             {"params": [p for p in rest if not p[0].startswith("embed.")]},
         ]
-        if recipe.query_key_lr:
-            groups.append({"params": scorers, "share": recipe.query_key_lr / recipe.adam_lr})
         self.optimisers: list[torch.optim.Optimizer] = [
             torch.optim.Adam(groups, recipe.adam_lr, recipe.adam_betas, fused=True)
         ]
         if recipe.muon_lr:
             self.optimisers.append(
-                Muon(
-                    self._matrices.items(),
-                    recipe.muon_lr,
-                    recipe.muon_momentum,
-                    recipe.query_key_rate,
-                )
+                Muon(self._matrices.items(), recipe.muon_lr, recipe.muon_momentum)
             )
 
         self.done = 0
@@ -100,14 +86,12 @@ class Trainer:
 
     def batches(self) -> dict[str, Batch]:
         """Each task's examples for the next update."""
-        recipe, batches = self.settings.recipe, {}
+        batches: dict[str, Batch] = {}
         for task, data in self.data.items():
             if task == "hidden_single" and self.done < self.subtasks_first:
                 continue
             grid, text = data.batch(self.done)
-            if task == "full_house":
-                text = text[: max(1, round(len(text) * recipe.full_house_share))]
-            own_grid = grid[: len(text)] if not recipe.shared_grids else None if batches else grid
+            own_grid = None if batches and self.settings.recipe.shared_grids else grid
             ids = self.model.positions.ids(len(text), text.shape[1] - 1, text.device)
             batches[task] = Batch(own_grid, text, ids, data.read, data.weights)
         return batches
