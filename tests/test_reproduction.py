@@ -1,0 +1,67 @@
+import runpy
+import sys
+
+import figures
+import pandas as pd
+import pytest
+from claims import difference_interval, judge
+from conftest import ROOT
+from planted import planted_model
+
+import sudoku_interp as si
+
+MISTAKES = pd.DataFrame(
+    {
+        "problems": 100,
+        "wrong": [50, 60, 2],
+        "only_empty_cells": [50, 60, 0],
+        "last_line_agrees": [10, 13, 2],
+    }
+)
+
+
+def made_up(held_out, seeds=5):
+    return pd.DataFrame(
+        {"condition": name, "seed": seed, "set": kind, "part": "all"}
+        | dict.fromkeys(figures.COLUMNS, value - 0.004 * seed)
+        for name in si.CONDITIONS
+        for seed in range(seeds)
+        for kind, value in (("within", 1), ("held_out", held_out.get(name, 0.5)))
+    )
+
+
+def test_a_verdict_follows_the_runs():
+    table = made_up({"digits-padded": 0.9, "digits-alibi": 0.2, "rows-hs-only": 1})
+    verdicts = judge(table, MISTAKES).set_index("claim")["verdict"]
+    assert verdicts["Padding helps"] == verdicts["Extra lines alone do not help"] == "holds"
+    assert verdicts["ALiBi helps"] == "does not hold"
+    assert verdicts["Sorted random labels help"] == "unclear"
+    assert verdicts["Hidden Single alone does not generalise to rows"] == "does not hold"
+    assert verdicts["Hidden Single alone does not generalise to digits"] == "holds"
+    assert verdicts["Errors fall only on empty cells"] == "holds"
+    assert verdicts["The last line agrees with the steps"] == "does not hold"
+    assert set(judge(made_up({}, seeds=1), MISTAKES[:1])["verdict"]) == {"too few runs"}
+
+
+def test_the_interval_is_welch_s():
+    # Equal variances of 1 and three a side: 4 degrees of freedom, whose t is 2.776.
+    half = 2.776 * (2 / 3) ** 0.5
+    expected = pytest.approx((3, 3 - half, 3 + half), abs=1e-3)
+    assert difference_interval([4, 5, 6], [1, 2, 3]) == expected
+
+
+def test_a_planted_fault_errs_as_the_paper_says():
+    counts = runpy.run_path(ROOT / "sweeps" / "mistakes.py")["measure"](planted_model(), n=10)
+    assert counts["wrong"] == counts["only_empty_cells"] == counts["last_line_agrees"] > 0
+
+
+@pytest.mark.slow
+def test_one_command_draws_every_figure(tmp_path, monkeypatch):
+    for name, table in (("study", made_up({"digits-padded": 0.9})), ("mistakes", MISTAKES)):
+        (tmp_path / name).mkdir()
+        table.to_csv(tmp_path / name / "table.csv")
+    folders = [f"--{name}={tmp_path / name}" for name in ("study", "mistakes", "out")]
+    monkeypatch.setattr(sys, "argv", ["figures.py", *folders])
+    figures.main()
+    made = {path.name for path in (tmp_path / "out").iterdir()}
+    assert made == {"claims.csv", "figure-1.png", "figure-2.png", "figure-3.png"}

@@ -1,0 +1,116 @@
+"""The paper's claims, as comparisons between the study's runs.
+
+Seeds are the sample: an interval is Student's for one group, and Welch's for a difference. A claim
+holds if its whole 95% interval is on its side of its bound, and fails if it is all on the other.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+#: A fall of this many points is a failure, and a smaller gain is no help.
+MATERIAL = 15.0
+#: "Only" and "agrees" are read as this percentage of wrong replies, or more.
+NEARLY_ALL = 90.0
+
+
+@dataclass(frozen=True)
+class Measure:
+    condition: str
+    set: str = "held_out"
+    column: str = "final_answer"
+
+    def by_seed(self, table: pd.DataFrame) -> "pd.Series[float]":
+        """In percent, from the rows of a sweep's table."""
+        chosen = (table["condition"] == self.condition) & (table["set"] == self.set)
+        return 100 * table[chosen & (table["part"] == "all")].set_index("seed")[self.column]
+
+
+def mean_interval(values: Any) -> tuple[float, float, float]:
+    """NaN bounds for fewer than two values."""
+    mean = float(np.mean(values)) if len(values) else np.nan
+    if len(values) < 2:
+        return mean, np.nan, np.nan
+    half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return mean, mean - half, mean + half
+
+
+def difference_interval(first: Any, second: Any) -> tuple[float, float, float]:
+    mean = mean_interval(first)[0] - mean_interval(second)[0]
+    if min(len(first), len(second)) < 2:
+        return mean, np.nan, np.nan
+    if np.ptp(first) == np.ptp(second) == 0:
+        return mean, mean, mean
+    low, high = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
+    return mean, float(low), float(high)
+
+
+def verdict(low: float, high: float, bound: float, above: bool) -> str:
+    if low > bound or high < bound:
+        return "holds" if (low > bound) == above else "does not hold"
+    return "too few runs" if np.isnan(low) else "unclear"
+
+
+def _comparisons() -> Iterator[tuple[str, str, Measure, Measure, float, bool]]:
+    """Each claim, the paper's figures, the two sides, the bound, and whether it lies above that."""
+
+    def fall(claim: str, condition: str) -> tuple[str, str, Measure, Measure, float, bool]:
+        sides = Measure(condition, "within"), Measure(condition)
+        return claim, "near 100 against near 50", *sides, MATERIAL, True
+
+    stepwise, direct = (Measure(name, "within") for name in ("all-stepwise", "all-direct"))
+    yield "Stepwise beats direct", "99.9 against 87.8", stepwise, direct, 0, True
+    for split in ("rows", "columns", "digits"):
+        yield fall(f"Hidden Single alone does not generalise to {split}", f"{split}-hs-only")
+    for split in ("rows", "columns"):
+        alone, together, first = (
+            Measure(f"{split}-{regime}") for regime in ("hs-only", "simultaneous", "curriculum")
+        )
+        yield f"Subtasks bring {split}", "high against near 50", together, alone, 0, True
+        yield f"The curriculum helps {split}", "higher", first, together, 0, True
+    for regime in ("simultaneous", "curriculum"):
+        yield fall(f"Digits fails, {regime}", f"digits-{regime}")
+    unpadded, one_line = Measure("digits-unpadded"), Measure("digits-simultaneous")
+    yield "Extra lines alone do not help", "both near 50", unpadded, one_line, MATERIAL, False
+    for name, cure, value in (
+        ("padded", "Padding helps", 94.4),
+        ("alibi", "ALiBi helps", 95.5),
+        ("srl", "Sorted random labels help", 92.3),
+    ):
+        yield cure, f"{value} against near 50", Measure(f"digits-{name}"), unpadded, 0, True
+
+
+def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
+    """A row for each claim. Mistakes count in the models that lose a material share of replies."""
+    rows = []
+
+    def add(claim: str, paper: str, sides: list[Any], found: Any, bound: float, up: bool) -> None:
+        rows.append(
+            {
+                "claim": claim,
+                "paper": paper,
+                "ours": " against ".join(f"{mean_interval(side)[0]:.1f}" for side in sides),
+                "seeds": " and ".join(str(len(side)) for side in sides),
+                **dict(zip(("value", "low", "high"), np.round(found, 1), strict=True)),
+                "needs": f"{'over' if up else 'under'} {bound:g}",
+                "verdict": verdict(found[1], found[2], bound, up),
+            }
+        )
+
+    for claim, paper, first, second, bound, above in _comparisons():
+        a, b = first.by_seed(table), second.by_seed(table)
+        is_paired = first.condition == second.condition
+        found = mean_interval(a - b) if is_paired else difference_interval(a, b)
+        add(claim, paper, [a, b], found, bound, above)
+    failing = mistakes[100 * mistakes["wrong"] / mistakes["problems"] >= MATERIAL]
+    for claim, column in (
+        ("Errors fall only on empty cells", "only_empty_cells"),
+        ("The last line agrees with the steps", "last_line_agrees"),
+    ):
+        shares = 100 * failing[column] / failing["wrong"]
+        add(claim, "all", [shares], mean_interval(shares), NEARLY_ALL, True)
+    return pd.DataFrame(rows)
