@@ -12,7 +12,19 @@ from torch import Tensor
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.attention import Heads
+from sudoku_interp.model.layers import Stream
 from sudoku_interp.model.network import Logits, Network, PositionIds
+
+
+def _narrowed(resid: Stream) -> Stream:
+    """Under autocast on a CPU, a float32 stream would be cast again for every product."""
+    is_mixed = resid.is_cpu and torch.is_autocast_enabled("cpu")
+    return resid.to(torch.get_autocast_dtype("cpu")) if is_mixed else resid
+
+
+def _joined(earlier: Heads, later: Heads) -> Heads:
+    """Stored head by head, which is how attention reads it."""
+    return torch.cat([earlier.transpose(1, 2), later.transpose(1, 2)], dim=2).transpose(1, 2)
 
 
 @dataclass(frozen=True)
@@ -29,7 +41,7 @@ class Prefix:
             raise InputError(
                 "a shared-grid run cannot honour hooks; call the model itself instead."
             )
-        resid, keys, values = model.embed_grid(grid), [], []
+        resid, keys, values = _narrowed(model.embed_grid(grid)), [], []
         for layer, block in model.each_block():
             # Nothing reads the cells after the last layer, so it needs no queries there.
             if layer == model.cfg.n_layers - 1:
@@ -50,7 +62,7 @@ class Prefix:
         """Logits at the new positions in `read`, and the longer prefix. `ids` spans all text."""
         model, new = self.model, text.shape[1]
         embed = model.embed_text(text)
-        resid = embed + model.positions.embed(ids[:, -new:]).to(embed.dtype)
+        resid = _narrowed(embed + model.positions.embed(ids[:, -new:]).to(embed.dtype))
         bias, keys, values = model.text_bias(ids, new), [], []
         for layer, block in model.each_block():
             if layer == model.cfg.n_layers - 1:
@@ -59,7 +71,7 @@ class Prefix:
                 (q,) = block.project(resid, ("q",), fused=True)
             else:
                 q, k, v = block.project(resid, fused=True)
-            keys.append(torch.cat([self.keys[layer], k], dim=1))
-            values.append(torch.cat([self.values[layer], v], dim=1))
+            keys.append(_joined(self.keys[layer], k))
+            values.append(_joined(self.values[layer], v))
             resid = block.finish(resid, q, keys[-1], values[-1], bias, fused=True)
         return model.unembed(model.ln_final(resid, fused=True)), Prefix(model, keys, values)

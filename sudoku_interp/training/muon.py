@@ -1,7 +1,7 @@
 """Muon: momentum, orthogonalised.
 
-`torch.optim.Muon` works in bfloat16, which is very slow on processors without it, and rejects the
-three-axis attention weights. Here each of those is one [d_model, heads x d_head] matrix.
+`torch.optim.Muon` always works in bfloat16, which is very slow on processors without it, and
+rejects the three-axis attention weights. Here each is one [d_model, heads x d_head] matrix.
 """
 
 from collections import defaultdict
@@ -39,8 +39,16 @@ def _as_matrix(name: str, weight: Tensor) -> Float[Tensor, "d_in d_out"]:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, named: Iterable[tuple[str, Tensor]], lr: float, momentum: float) -> None:
+    def __init__(
+        self,
+        named: Iterable[tuple[str, Tensor]],
+        lr: float,
+        momentum: float,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """`dtype` is that of the orthogonalisation."""
         super().__init__(list(named), {"lr": lr, "momentum": momentum})
+        self.dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -54,7 +62,7 @@ class Muon(torch.optim.Optimizer):
                 nesterov = _as_matrix(name, weight.grad.lerp(state["momentum"], group["momentum"]))
                 by_shape[nesterov.shape].append((_input_first(name, weight), nesterov))
             for (d_in, d_out), pairs in by_shape.items():
-                updates = orthogonalise(torch.stack([update for _, update in pairs]))
+                updates = orthogonalise(torch.stack([update for _, update in pairs]).to(self.dtype))
                 rate = group["lr"] * max(1, d_out / d_in) ** 0.5
                 for (view, _), update in zip(pairs, updates, strict=True):
                     view.sub_(update.reshape(view.shape), alpha=rate)

@@ -58,8 +58,9 @@ class Trainer:
             torch.optim.Adam(groups, recipe.adam_lr, recipe.adam_betas, fused=True)
         ]
         if recipe.muon_lr:
+            dtype = getattr(torch, settings.precision)
             self.optimisers.append(
-                Muon(self._matrices.items(), recipe.muon_lr, recipe.muon_momentum)
+                Muon(self._matrices.items(), recipe.muon_lr, recipe.muon_momentum, dtype)
             )
 
         self.done = 0
