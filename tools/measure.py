@@ -7,6 +7,7 @@ import platform
 import subprocess
 import sys
 import time
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -47,6 +48,30 @@ def data() -> None:
     write("data.json", {**content, "audit": si.audit_shortcuts(problems)})
 
 
+def pilots() -> None:
+    """A row for each trial, with the fields in which its recipe differs from `fast-1`."""
+    base, rows = json.loads(json.dumps(asdict(si.RECIPES["fast-1"]))), []
+    for path in sorted((RESULTS / "pilots").glob("*.json")):
+        trial = json.loads(path.read_text())
+        recipe, scores = trial["recipe"], trial.get("scores", {})
+        changed = {k: v for k, v in recipe.items() if k != "name" and v != base.get(k)}
+        rows.append(
+            {
+                "recipe": recipe["name"],
+                **{
+                    key: trial[key]
+                    for key in ("condition", "seed", "finished", "updates", "seconds")
+                },
+                "precision": trial.get("precision", "float32"),
+                **{
+                    key: scores.get(key, {}).get("whole_sequence") for key in ("within", "held_out")
+                },
+                "settings": " ".join(f"{key}={value}" for key, value in changed.items()),
+            }
+        )
+    pd.DataFrame(rows).to_csv(RESULTS / "pilots.csv", index=False)
+
+
 def solo(puzzles: Path) -> None:
     grids, frames = si.read_grids(puzzles), []
     for shipped in si.shipped_models():
@@ -83,11 +108,11 @@ def localise(puzzles: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["data", "solo", "localise"])
+    parser.add_argument("part", choices=["data", "pilots", "solo", "localise"])
     parser.add_argument("--puzzles", type=Path, help="the Solo puzzles, for solo and localise")
     args = parser.parse_args()
-    if args.part == "data":
-        data()
+    if args.part in ("data", "pilots"):
+        {"data": data, "pilots": pilots}[args.part]()
     elif args.puzzles is None:
         parser.error(f"{args.part} needs --puzzles")
     else:

@@ -4,13 +4,14 @@ A shipped model's scores are measured again on the weights as stored.
 """
 
 import argparse
-import json
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sudoku_interp import HookedSudokuTransformer, evaluate
+from sudoku_interp.storage.files import flat_json
 from sudoku_interp.storage.shipped import FOLDER
+from sudoku_interp.training.folder import RunFolder
 
 RESULTS = Path(__file__).parent.parent / "results" / "runs"
 
@@ -28,20 +29,10 @@ def record(run: Path, ship: bool) -> None:
         model.provenance = source = replace(source, scores=evaluate(stored).scores)
         model.save(FOLDER / f"{name}.safetensors", half=True)
 
-    log = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    curve = {
-        "update": [entry["update"] for entry in log],
-        "loss": [round(sum(entry["loss"].values()), 4) for entry in log],
-        **{
-            key: [entry["validation"][key]["whole_sequence"] for entry in log]
-            for key in log[0]["validation"]
-        },
-    }
-    content = {**asdict(source), "shipped": ship, "curve": curve}
+    content = {**asdict(source), "shipped": ship, "curve": RunFolder(run).curve()}
     path = RESULTS / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
-    lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items()]
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    path.write_text(flat_json(content) + "\n")
     print(path)
 
 
