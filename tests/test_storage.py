@@ -116,10 +116,33 @@ def test_a_report_opens_in_a_process_that_has_run_no_probe():
     assert done.stdout == f"{len(list((STORED / 'report' / 'probes').iterdir()))}\n", done.stderr
 
 
-def test_a_version_1_run_trains_on(tmp_path):
-    folder = shutil.copytree(STORED / "run", tmp_path / "run")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_trains_on(tmp_path, version):
+    folder = shutil.copytree(STORED.parent / f"version-{version}" / "run", tmp_path / "run")
     model = si.train("digits-unpadded", folder, recipe="tiny", steps=6, progress=False)
     assert model.provenance.updates == 6
+
+
+def test_a_version_1_sweep_is_still_finished(tmp_path):
+    folder = shutil.copytree(STORED / "sweep", tmp_path / "sweep")
+    result, table = si.sweep(folder / "grid.toml", progress=False), "grid-results/table.csv"
+    assert (result.ran, result.skipped) == ([], ["digits-srl-seed0"])
+    assert (folder / table).read_text() == (STORED / "sweep" / table).read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "rows"),
+    [
+        ("lens", si.LensResult, 3),
+        ("probe", si.ProbeResult, 3),
+        ("exploration", si.Exploration, 6),
+        ("circuit", si.CircuitResult, 4),
+    ],
+)
+def test_version_1_results_open_and_draw(name, kind, rows):
+    result = kind.load(STORED / "results" / f"{name}.safetensors")
+    assert len(result.to_frame()) == rows
+    assert len(result._repr_html_()) > 1000
 
 
 def test_a_version_1_report_opens_with_every_kind_of_result():
