@@ -16,6 +16,7 @@ import pandas as pd
 import torch
 
 import sudoku_interp as si
+from sudoku_interp.storage.files import flat_json
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "results"
@@ -101,8 +102,7 @@ def localise(puzzles: Path) -> None:
             )
         else:
             (RESULTS / "localise").mkdir(exist_ok=True)
-            lines = [f" {json.dumps(k)}: {json.dumps(v)}" for k, v in diagnosis.report.items()]
-            (RESULTS / "localise" / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            (RESULTS / "localise" / f"{name}.json").write_text(flat_json(diagnosis.report) + "\n")
     write("localise/seconds.json", {**hardware(), "seconds": seconds})
 
 

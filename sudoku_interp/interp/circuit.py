@@ -1,7 +1,6 @@
 """The few heads and MLPs that answer a line on their own, with everything else resampled."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from sudoku_interp.errors import InputError, check_float, check_int
 from sudoku_interp.interp.circuit_result import CircuitResult
 from sudoku_interp.interp.engine import activations, logit_difference, pick
+from sudoku_interp.interp.hooks import changing
 from sudoku_interp.interp.roles import CELL_ROLES, EARLIER
 from sudoku_interp.interp.sites import Site, hook_name
 from sudoku_interp.interp.statistics import MIN_GAP
@@ -87,21 +87,16 @@ class _Gated:
         }
         return own | {hook: torch.cat([value, value]) for hook, value in cache.items()}
 
-    @contextmanager
-    def _mixed(self, batch: dict[str, Tensor], gates: Gates) -> Iterator[None]:
+    def _mixed(self, batch: dict[str, Tensor], gates: Gates) -> AbstractContextManager[None]:
         groups = batch["groups"][:, None, :, None]
         by_token = gates.expand(len(groups), -1, -1, -1).take_along_dim(groups, dim=2)
 
-        def mix(hook: str, share: Tensor, _module: object, _inputs: object, x: Tensor) -> Tensor:
-            return batch[hook].lerp(x, share.to(x.dtype))
+        def mix(index: int, x: Tensor) -> Tensor:
+            layer = by_token[:, index // 2]
+            share = layer[..., -1:] if index % 2 else layer[..., :-1, None]
+            return batch[self.hooks[index]].lerp(x, share.to(x.dtype))
 
-        with ExitStack() as stack:
-            for index, hook in enumerate(self.hooks):
-                layer = by_token[:, index // 2]
-                share = layer[..., -1:] if index % 2 else layer[..., :-1, None]
-                point = self.model.hook_dict[hook]
-                stack.enter_context(point.register_forward_hook(partial(mix, hook, share)))
-            yield
+        return changing(self.model, [(hook, partial(mix, i)) for i, hook in enumerate(self.hooks)])
 
     def difference(self, batch: dict[str, Tensor], gates: Gates) -> Float[Tensor, "n"]:
         with self._mixed(batch, gates):
@@ -142,10 +137,9 @@ def _ranked(
     return np.where(gated.possible, odds.detach().cpu().numpy(), -np.inf)
 
 
-def _smallest(gated: _Gated, odds: Float[np.ndarray, "layer role unit"], keep: float) -> Kept:
+def _smallest(gated: _Gated, odds: Float[np.ndarray, "layer role unit"], needed: float) -> Kept:
     """The shortest run of the best components that keeps enough, less those it can do without."""
     ranks = (-odds).ravel().argsort(kind="stable").argsort().reshape(odds.shape)
-    needed = keep * gated.measure([gated.possible])[0].mean()
     size = 4
     while size < gated.possible.sum() and gated.measure([ranks < size]).mean() < needed:
         size += max(2, size // 4)
@@ -189,7 +183,7 @@ def trace_circuit(
         raise InputError(
             f"the twin difference is {whole:.1f} logits here, so there is no circuit to trace."
         )
-    kept = _smallest(chooser, _ranked(model, twins, steps, rng), keep)
+    kept = _smallest(chooser, _ranked(model, twins, steps, rng), keep * whole)
     places = [tuple(map(int, place)) for place in np.argwhere(kept)]
     sites = [chooser.site(*place) for place in places]
     without = [kept.copy() for _ in places]

@@ -1,14 +1,14 @@
 """Rerunning a batch with some activations replaced, recomputing only what they can reach."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from sudoku_interp.interp.edits import Edit, Reach, Variant
+from sudoku_interp.interp.edits import Reach, Variant
+from sudoku_interp.interp.hooks import changing
 from sudoku_interp.interp.packing import Pack
 from sudoku_interp.interp.sites import hook_name
 from sudoku_interp.model.devices import send
@@ -89,14 +89,7 @@ class Baseline:
         return by_variant.take_along_dim(self._read_rank[None, ..., None], dim=2)
 
     def _plain(self, variant: Variant) -> ReadLogits:
-        with ExitStack() as stack:
-            for edit in variant:
-
-                def hook(_module: object, _inputs: object, x: Tensor, edit: Edit = edit) -> Tensor:
-                    return edit.apply(x)
-
-                point = self.model.hook_dict[edit.site.hook]
-                stack.enter_context(point.register_forward_hook(hook))
+        with changing(self.model, [(edit.site.hook, edit.apply) for edit in variant]):
             return pick(self.model(self.tokens), self.read)
 
 

@@ -6,8 +6,8 @@ sites in one pass, and the unedited keys and values are shared between them.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import numpy as np
@@ -16,6 +16,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from sudoku_interp.interp.edits import Edit, Reach, Variant, position_first
+from sudoku_interp.interp.hooks import changing
 from sudoku_interp.interp.sites import hook_name
 from sudoku_interp.model.attention import Bias, Heads, Part
 from sudoku_interp.model.block import Block
@@ -145,19 +146,16 @@ class Pack:
             old = torch.where(send(mask, self.device), adapt(self._take(value, positions)), old)
         return position_first(kind, old)
 
-    @contextmanager
-    def _hooked(self, layer: int, held: Held, adapt: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        def hook(kind: str, _module: object, _inputs: object, output: Tensor) -> Tensor:
+    def _hooked(
+        self, layer: int, held: Held, adapt: Callable[[Tensor], Tensor]
+    ) -> AbstractContextManager[None]:
+        def edited(kind: str, output: Tensor) -> Tensor:
             if kind == "pattern":
                 return self._edited(layer, kind, held, output, adapt)
             return self._edited(layer, kind, held, output)
 
-        with ExitStack() as stack:
-            for kind in _IN_FINISH:
-                if self.edits[layer, kind]:
-                    point = self.model.hook_dict[hook_name(kind, layer)]
-                    stack.enter_context(point.register_forward_hook(partial(hook, kind)))
-            yield
+        kinds = [kind for kind in _IN_FINISH if self.edits[layer, kind]]
+        return changing(self.model, [(hook_name(k, layer), partial(edited, k)) for k in kinds])
 
 
 def _select(value: Tensor, axis: int, index: Tensor | slice) -> Tensor:

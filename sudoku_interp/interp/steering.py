@@ -1,7 +1,6 @@
 """Stopping heads from attending to some tokens, or to any others."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from sudoku_interp.errors import InputError, check_choice
 from sudoku_interp.interp.engine import logit_difference, pick
+from sudoku_interp.interp.hooks import changing
 from sudoku_interp.interp.pairs import Pairs
 from sudoku_interp.interp.patch_result import PatchResult
 from sudoku_interp.interp.sites import Site, Sweep, as_groups, make_sites
@@ -20,7 +20,6 @@ from sudoku_interp.interp.twins import Twins
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.memory import chunks
-from sudoku_interp.model.network import PositionIds
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
 
@@ -45,7 +44,7 @@ def _hidden(
     return hidden & (visible & ~hidden).any(axis=2, keepdims=True)
 
 
-def _mask(hidden: Tensor, head: int | None, _module: object, _inputs: object, x: Tensor) -> Tensor:
+def _mask(hidden: Tensor, head: int | None, x: Tensor) -> Tensor:
     heads = torch.arange(x.shape[1], device=x.device)[:, None, None]
     return x.masked_fill(hidden[:, None] & ((heads == head) | (head is None)), -torch.inf)
 
@@ -57,7 +56,6 @@ def steered(
     groups: Sequence[Sequence[Site]],
     to: Roles,
     force: bool,
-    position_ids: PositionIds | None = None,
 ) -> Float[np.ndarray, "group n"]:
     """The twin difference with each group of heads steered."""
     model.require_eval("a probe")
@@ -71,17 +69,16 @@ def steered(
             raise InputError(f"attention from {role} to {to} cannot be changed, or there is none.")
 
     tokens, columns = pairs.recipient.tokens[:, : pairs.readout.max() + 1], []
-    ids = None if position_ids is None else position_ids[..., : tokens.shape[1] - N_CELLS]
     for at in chunks(model, len(pairs)):
         sent, read = send(tokens[at], model.device), send(pairs.readouts()[at], model.device)
         masks, found = {role: send(mask[at], model.device) for role, mask in hidden.items()}, []
         for group in groups:
-            with ExitStack() as stack:
-                for site in group:
-                    point = model.hook_dict[f"blocks.{site.layer}.attn.hook_attn_scores"]
-                    hook = partial(_mask, masks[site.role], site.head)
-                    stack.enter_context(point.register_forward_hook(hook))
-                found.append(logit_difference(pick(model(sent, ids), read))[:, 0])
+            changes = [
+                (f"blocks.{s.layer}.attn.hook_attn_scores", partial(_mask, masks[s.role], s.head))
+                for s in group
+            ]
+            with changing(model, changes):
+                found.append(logit_difference(pick(model(sent), read))[:, 0])
         columns.append(torch.stack(found).float().cpu())
     return np.subtract(*np.split(torch.cat(columns, dim=1).numpy(), 2, axis=1))
 
