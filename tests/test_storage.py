@@ -108,6 +108,43 @@ def test_a_version_1_checkpoint_gives_the_logits_that_it_gave():
     assert model.provenance.condition == si.CONDITIONS["digits-unpadded"]
 
 
+def test_a_version_2_checkpoint_keeps_its_own_digits_and_edits():
+    folder = STORED.parent / "version-2"
+    model = HookedSudokuTransformer.from_pretrained(folder / "edited.safetensors", device="cpu")
+    expected = torch.tensor(np.loadtxt(folder / "logits.txt"), dtype=torch.float32)
+    assert_close(model(model.to_tokens(PROBLEM))[0, 51], expected, atol=1e-4, rtol=0)
+    assert str(model.provenance) == "digits-own-tokens seed 0, edited"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"d_mlp": 10**12}, "the limit is 500,000,000"),
+        ({"d_mlp": 5_000_000}, "too few weights"),
+        ({"n_layers": 10**9}, "n_layers must be"),
+        ({"n_heads": 10**6, "d_head": 1}, "n_heads must be"),
+        ({"srl_labels": 10**12}, "srl_labels must be"),
+    ],
+)
+def test_a_header_cannot_ask_for_a_huge_model(tmp_path, model, sizes, message):
+    model.save(tmp_path / "m")
+    checkpoint = read_checkpoint(tmp_path / "m")
+    checkpoint.config.update(sizes)
+    checkpoint.write(tmp_path / "m")
+    with pytest.raises(InputError, match=message):
+        HookedSudokuTransformer.from_pretrained(tmp_path / "m")
+
+
+def test_huge_files_are_refused_unread(tmp_path):
+    with (tmp_path / "report.json").open("wb") as sparse:
+        sparse.truncate(9_000_000_000)
+    with pytest.raises(InputError, match="9,000 MB; the limit is 200 MB"):
+        si.Diagnosis.load(tmp_path)
+    with pytest.raises(InputError, match="the limit is 8,000 MB"):
+        HookedSudokuTransformer.from_pretrained(tmp_path / "report.json")
+    (tmp_path / "report.json").unlink()
+
+
 def test_a_report_opens_in_a_process_that_has_run_no_probe():
     code = "import sys, sudoku_interp as si; print(len(si.Diagnosis.load(sys.argv[1]).results))"
     done = subprocess.run(
@@ -116,18 +153,23 @@ def test_a_report_opens_in_a_process_that_has_run_no_probe():
     assert done.stdout == f"{len(list((STORED / 'report' / 'probes').iterdir()))}\n", done.stderr
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_run_trains_on(tmp_path, version):
+@pytest.mark.parametrize(
+    ("version", "condition"),
+    [(1, "digits-unpadded"), (2, "digits-unpadded"), (3, "digits-own-tokens")],
+)
+def test_a_stored_run_trains_on(tmp_path, version, condition):
     folder = shutil.copytree(STORED.parent / f"version-{version}" / "run", tmp_path / "run")
-    model = si.train("digits-unpadded", folder, recipe="tiny", steps=6, progress=False)
+    model = si.train(condition, folder, recipe="tiny", steps=6, progress=False)
     assert model.provenance.updates == 6
 
 
-def test_a_version_1_sweep_is_still_finished(tmp_path):
-    folder = shutil.copytree(STORED / "sweep", tmp_path / "sweep")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_sweep_is_still_finished(tmp_path, version):
+    stored = STORED.parent / f"version-{version}" / "sweep"
+    folder = shutil.copytree(stored, tmp_path / "sweep")
     result, table = si.sweep(folder / "grid.toml", progress=False), "grid-results/table.csv"
     assert (result.ran, result.skipped) == ([], ["digits-srl-seed0"])
-    assert (folder / table).read_text() == (STORED / "sweep" / table).read_text()
+    assert (folder / table).read_text() == (stored / table).read_text()
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import tiny_recipe
+from conftest import ROOT, tiny_recipe
 from filelock import FileLock
 from torch.testing import assert_close
 
 import sudoku_interp as si
 from sudoku_interp import InputError
 from sudoku_interp.sudoku.sampling import in_pool
+from sudoku_interp.tasks.vocabulary import NUMERAL
 from sudoku_interp.training import run
 from sudoku_interp.training.data import training_sets
 from sudoku_interp.training.muon import Muon, orthogonalise
@@ -43,6 +44,47 @@ def test_every_condition_trains_under_both_recipes(tmp_path, name, base):
     assert model.cfg.positions == condition.positions
     assert ("held_out" in record.scores) != name.startswith("all")
     assert len(log_of(tmp_path)[-1]["loss"]) == (3 if condition.has_subtasks else 1)
+
+
+@pytest.mark.parametrize("name", si.RECIPES)
+@pytest.mark.parametrize("width", [12, 64, 128])
+def test_a_changed_width_suits_every_recipe(name, width):
+    recipe = replace(si.RECIPES[name], d_model=width)
+    config = Settings(si.CONDITIONS["all-direct"], recipe, 0, "float32").config()
+    assert 0 <= config.n_heads * config.d_head - width < config.n_heads
+
+
+def test_the_frozen_recipe_is_the_one_that_was_piloted():
+    trial = json.loads((ROOT / "results/pilots/w1-columns-curriculum-seed100.json").read_text())
+    assert si.RECIPES["fast-2"] == si.Recipe(**{**trial["recipe"], "name": "fast-2"})
+
+
+def test_shifted_naked_singles_move_as_one_and_no_other_task_does():
+    batches = make_trainer("digits-shifted", tiny_recipe(batch_size=20)).batches()
+    shifts = {task: b.ids - torch.arange(b.ids.shape[1]) for task, b in batches.items()}
+    moved = shifts.pop("naked_single")
+    assert not any(shift.any() for shift in (moved[:, 0], *shifts.values()))
+    assert (moved[:, 1:] == moved[:, 1:2]).all()
+    assert 5 < len(moved.unique()) <= 11
+
+
+@pytest.mark.parametrize(
+    ("layout", "digit", "readout"),
+    [("unpadded", 2, 7), ("padded", 10, 15), ("digit-aligned", 10, 17), ("spaced", 7, 14)],
+)
+def test_where_each_layout_puts_the_digit_and_the_lines(layout, digit, readout):
+    problem = si.naked_singles(1, layout=layout)[0]
+    assert problem.layout == layout
+    assert [problem.roles.index(r) for r in ("candidate", "line1.readout")] == [digit, readout]
+
+
+def test_own_digits_replace_the_candidate_s_embedding_alone(tmp_path):
+    model, problems = train(tmp_path, "digits-own-tokens"), si.hidden_singles(8)
+    tokens = model.to_tokens(problems)
+    embedded = model.run_with_cache(tokens)[1]["hook_embed"][:, 36:]
+    expected = model.W_E[tokens[:, 36:]]
+    expected[:, 10] = model.embed.W_candidate[tokens[:, 46] - NUMERAL - 1]
+    assert_close(embedded, expected)
 
 
 @pytest.mark.slow

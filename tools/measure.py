@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import time
@@ -17,6 +18,8 @@ import torch
 
 import sudoku_interp as si
 from sudoku_interp.storage.files import flat_json
+from sudoku_interp.training.settings import Settings, best_precision
+from sudoku_interp.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "results"
@@ -47,6 +50,25 @@ def data() -> None:
     seconds = round(time.perf_counter() - start, 1)
     content = {"problems": len(problems), "tokens": n_tokens, "seconds": seconds, **hardware()}
     write("data.json", {**content, "audit": si.audit_shortcuts(problems)})
+
+
+def updates() -> None:
+    """Processor seconds for one update of each fast recipe, taking turns on one thread."""
+    torch.set_num_threads(1)
+    cpu, condition = torch.device("cpu"), si.CONDITIONS["digits-unpadded"]
+    trainers = {
+        name: Trainer(Settings(condition, recipe, 100, best_precision(cpu)), cpu)
+        for name, recipe in si.RECIPES.items()
+        if name.startswith("fast-")
+    }
+    times: dict[str, list[float]] = {name: [] for name in trainers}
+    for _ in range(25):
+        for name, trainer in trainers.items():
+            start = time.process_time()
+            trainer.update()
+            times[name].append(time.process_time() - start)
+    seconds = {name: round(statistics.median(each), 3) for name, each in times.items()}
+    write("updates.json", {**hardware(), "precision": best_precision(cpu), "seconds": seconds})
 
 
 def pilots() -> None:
@@ -108,11 +130,11 @@ def localise(puzzles: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["data", "pilots", "solo", "localise"])
+    parser.add_argument("part", choices=["data", "updates", "pilots", "solo", "localise"])
     parser.add_argument("--puzzles", type=Path, help="the Solo puzzles, for solo and localise")
     args = parser.parse_args()
-    if args.part in ("data", "pilots"):
-        {"data": data, "pilots": pilots}[args.part]()
+    if args.part in ("data", "updates", "pilots"):
+        {"data": data, "updates": updates, "pilots": pilots}[args.part]()
     elif args.puzzles is None:
         parser.error(f"{args.part} needs --puzzles")
     else:

@@ -176,7 +176,10 @@ def _key_roles(
 ) -> tuple[Int[np.ndarray, "n key"], list[str]]:
     """Roles for every token, with the line under study told apart from the other lines."""
     form = problems.format
-    text = ["other_lines" if "." in r else "pad" if r.startswith("pad") else r for r in form.roles]
+    text = [
+        "other_lines" if "." in role else "pad" if word == "<PAD>" else role
+        for role, word in form.slots
+    ]
     names = list(dict.fromkeys([*CELL_ROLES, *text, *(LINE_ROLES if form.lines else ())]))
     words = np.tile([names.index(role) for role in text], (len(problems), 1))
     codes = np.concatenate([roles.cell_roles(problems, lines), words], axis=1)

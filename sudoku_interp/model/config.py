@@ -11,13 +11,16 @@ from sudoku_interp.tasks.vocabulary import D_VOCAB, MAX_TEXT
 
 _STORED = (
     *("d_model", "n_heads", "d_head", "d_mlp", "n_layers", "norm", "final_norm", "dropout", "eps"),
-    *("positions", "alibi_scale", "srl_labels", "srl_seed"),
+    *("positions", "alibi_scale", "srl_labels", "srl_seed", "own_digits"),
 )
+#: About 200 times the paper's model.
+MOST_WEIGHTS = 500_000_000
+_MOST_LAYERS, _MOST_HEADS, _MOST_LABELS = 1000, 1024, 100_000
 
 
 @dataclass(repr=False)
 class SudokuConfig(TransformerLensConfig):
-    """The defaults are the `fast` recipe's. `d_head` defaults to `d_model // n_heads`."""
+    """The defaults are the `fast-1` recipe's. `d_head` defaults to `d_model // n_heads`."""
 
     d_model: int = 128
     d_head: int = -1
@@ -37,10 +40,14 @@ class SudokuConfig(TransformerLensConfig):
     #: Sorted random labels are drawn from this many, and in eval mode by this seed.
     srl_labels: int = 100
     srl_seed: int = 0
+    #: Whether a numeral after the word "digit" is embedded by `embed.W_candidate`.
+    own_digits: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("d_model", "n_heads", "d_mlp", "n_layers"):
+        for name in ("d_model", "d_mlp"):
             check_int(name, getattr(self, name), 1)
+        check_int("n_heads", self.n_heads, 1, _MOST_HEADS)
+        check_int("n_layers", self.n_layers, 1, _MOST_LAYERS)
         if self.d_model % 2:
             raise InputError(
                 f"d_model must be even, half for rows and half for columns: {self.d_model}."
@@ -52,7 +59,12 @@ class SudokuConfig(TransformerLensConfig):
                 )
             self.d_head = self.d_model // self.n_heads
         check_int("d_head", self.d_head, 1)
-        check_int("srl_labels", self.srl_labels, MAX_TEXT)
+        if self.matrix_weights > MOST_WEIGHTS:
+            raise InputError(
+                f"this model would have {self.matrix_weights:,} weights; "
+                f"the limit is {MOST_WEIGHTS:,}."
+            )
+        check_int("srl_labels", self.srl_labels, MAX_TEXT, _MOST_LABELS)
         check_choice("norm", self.norm, ("pre", "post"))
         check_choice("act_fn", self.act_fn, ("relu",))
         check_float("dropout", self.dropout, 0, 1)
@@ -62,6 +74,12 @@ class SudokuConfig(TransformerLensConfig):
     @property
     def d_vocab_out(self) -> int:
         return self.d_vocab
+
+    @property
+    def matrix_weights(self) -> int:
+        """How many weights the blocks' matrices and the word embeddings hold."""
+        each = 4 * self.n_heads * self.d_head + 2 * self.d_mlp
+        return self.d_model * (self.n_layers * each + 2 * self.d_vocab)
 
     def stored(self) -> dict[str, Any]:
         """The fields that a checkpoint keeps: not the device, nor which hooks are switched on."""

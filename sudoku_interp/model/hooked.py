@@ -62,17 +62,29 @@ class HookedSudokuTransformer(Network):
         path, target = locate(name_or_path, seed, recipe), resolve_device(device)
         checkpoint = read_checkpoint(path)
         try:
-            with torch.random.fork_rng(devices=[]):
-                model = cls(SudokuConfig(**checkpoint.config, device="cpu"))
-            model.load_state_dict({k: torch.tensor(w) for k, w in checkpoint.weights.items()})
+            config = SudokuConfig(**checkpoint.config, device="cpu")
+            if config.matrix_weights > sum(w.size for w in checkpoint.weights.values()):
+                raise InputError("It has too few weights.")
+            weights = {name: torch.tensor(w) for name, w in checkpoint.weights.items()}
+            model = cls._with_weights(config, weights, checkpoint.provenance)
         except (TypeError, RuntimeError, InputError) as error:
             raise InputError(
                 f"{path} is damaged: its config and weights do not fit. {error}"
             ) from None
-        model.provenance = checkpoint.provenance
         if fold_ln:
             model._fold_norms()
-        return model.to(target).eval()
+        return model.to(target)
+
+    @classmethod
+    def _with_weights(
+        cls, config: SudokuConfig, weights: dict[str, Tensor], provenance: Provenance | None
+    ) -> Self:
+        """A model in eval mode, made without touching the caller's random numbers."""
+        with torch.random.fork_rng(devices=[]):
+            model = cls(config)
+        model.load_state_dict(weights)
+        model.provenance = provenance
+        return model.eval()
 
     def save(self, path: PathLike, *, half: bool = False, overwrite: bool = False) -> None:
         """Write a checkpoint that `from_pretrained` opens. `half` stores float16."""

@@ -79,6 +79,8 @@ class Embed(nn.Module):
         self.W_E = nn.Parameter(torch.randn(cfg.d_vocab, cfg.d_model))
         self.W_row = nn.Parameter(torch.randn(size, cfg.d_model // 2))
         self.W_column = nn.Parameter(torch.randn(size, cfg.d_model // 2))
+        if cfg.own_digits:
+            self.W_candidate = nn.Parameter(torch.randn(size, cfg.d_model))
 
 
 class Unembed(nn.Module):

@@ -20,7 +20,7 @@ from sudoku_interp.model.devices import resolve_device
 from sudoku_interp.model.layers import Embed, LayerNorm, NoNorm, Stream, Unembed
 from sudoku_interp.model.positions import SCHEMES
 from sudoku_interp.sudoku.geometry import N_CELLS, SIZE
-from sudoku_interp.tasks.vocabulary import FIRST_WORD, MAX_TEXT
+from sudoku_interp.tasks.vocabulary import FIRST_WORD, MAX_TEXT, NUMERAL, word_id
 
 Tokens = Int[Tensor, "batch pos"]
 PositionIds = Int[Tensor, "#batch text"]
@@ -71,7 +71,12 @@ class Network(HookedRootModule):
         return self.hook_grid_embed(digits + torch.cat(place, dim=-1))
 
     def embed_text(self, text: Int[Tensor, "batch text"]) -> Stream:
-        return self.hook_text_embed(F.embedding(text, self.embed.W_E))
+        table = self.embed.W_E
+        if self.cfg.own_digits:
+            follows = F.pad(text[:, :-1] == word_id("digit"), (1, 0))
+            text = text + SIZE * (follows & (text > NUMERAL))
+            table = torch.cat([table, self.embed.W_candidate])
+        return self.hook_text_embed(F.embedding(text, table))
 
     def text_bias(self, ids: PositionIds, n_queries: int) -> Bias:
         """The mask and position bias from the last `n_queries` text tokens to every token."""

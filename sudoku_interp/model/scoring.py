@@ -9,7 +9,7 @@ from jaxtyping import Bool
 
 from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.model.generation import generate, writes_correctly
-from sudoku_interp.model.network import Network
+from sudoku_interp.model.network import Network, PositionIds
 from sudoku_interp.model.positions import SortedRandomLabels
 from sudoku_interp.sudoku.geometry import DIGITS
 from sudoku_interp.sudoku.grid import Grid
@@ -34,14 +34,17 @@ WITHIN, HELD_OUT = "within", "held_out"
 _MOST_GRIDS = 2000
 
 
+def scoring_ids(model: Network, n: int) -> PositionIds:
+    """One draw of sorted random labels can be a lucky one, so each problem gets its own."""
+    if isinstance(model.positions, SortedRandomLabels):
+        return model.positions.draw(n, model.cfg.srl_seed)
+    return model.positions.ids(1, MAX_TEXT, torch.device("cpu")).expand(n, -1)
+
+
 def mark_model(model: Network, problems: Problems) -> Marks:
     """Which final answers and which whole sequences the model gets right."""
     model.require_eval("evaluation")
-    if isinstance(model.positions, SortedRandomLabels):
-        # One draw of labels can be a lucky one, so each problem gets its own.
-        ids = model.positions.draw(len(problems), model.cfg.srl_seed)
-    else:
-        ids = model.positions.ids(1, MAX_TEXT, torch.device("cpu")).expand(len(problems), -1)
+    ids = scoring_ids(model, len(problems))
     # Only replies that go wrong have to be written out token by token.
     whole = (
         np.zeros(len(problems), bool)

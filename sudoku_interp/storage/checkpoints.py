@@ -24,9 +24,11 @@ class Provenance:
     precision: str
     #: Accuracies by group, as in `Evaluation.scores`. Empty until a run has finished.
     scores: dict[str, dict[str, float]] = field(default_factory=dict)
+    #: What has been done to the weights since, in words.
+    edits: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        return f"{self.condition.name} seed {self.seed}"
+        return f"{self.condition.name} seed {self.seed}{', edited' if self.edits else ''}"
 
 
 @dataclass(frozen=True)

@@ -20,15 +20,17 @@ Header = dict[str, Any]
 
 #: The version of each format that this release writes, and the newest that it reads.
 VERSIONS = {
-    "checkpoint": 1,
-    "run": 2,
+    "checkpoint": 2,
+    "run": 3,
     "run-state": 1,
     "result": 1,
     "report": 1,
     "sweep": 1,
-    "sweep-job": 1,
+    "sweep-job": 2,
 }
 _PROJECT = "sudoku-interp"
+#: A run's state holds three copies of the largest model that a config allows.
+_MOST_JSON_BYTES, _MOST_ARRAY_BYTES = 200_000_000, 8_000_000_000
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:
@@ -79,7 +81,7 @@ def stamp(kind: str, header: Header) -> Header:
 def _checked(path: PathLike, kind: str, text: str | bytes) -> Header:
     try:
         header = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict) or header.get("format") != f"{_PROJECT}/{kind}":
         raise InputError(f"{path} is not a {_PROJECT} {kind} file.")
@@ -106,9 +108,15 @@ def write_json(path: PathLike, kind: str, content: Header, flat: bool = False) -
     write_bytes(path, (text + "\n").encode())
 
 
-def read_json(path: PathLike, kind: str) -> Header:
+def _check_file(path: PathLike, most: int) -> None:
     if not Path(path).is_file():
         raise InputError(f"there is no file at {path}.")
+    if (size := Path(path).stat().st_size) > most:
+        raise InputError(f"{path} is {size / 1e6:,.0f} MB; the limit is {most / 1e6:,.0f} MB.")
+
+
+def read_json(path: PathLike, kind: str) -> Header:
+    _check_file(path, _MOST_JSON_BYTES)
     return _checked(path, kind, Path(path).read_bytes())
 
 
@@ -121,8 +129,7 @@ def write_arrays(path: PathLike, kind: str, header: Header, arrays: dict[str, np
 def read_arrays(
     path: PathLike, kind: str, *, header_only: bool = False
 ) -> tuple[Header, dict[str, np.ndarray]]:
-    if not Path(path).is_file():
-        raise InputError(f"there is no file at {path}.")
+    _check_file(path, _MOST_ARRAY_BYTES)
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             header = _checked(path, kind, (file.metadata() or {}).get(_PROJECT, ""))

@@ -1,11 +1,11 @@
-"""The paper's conditions: what a model sees in training."""
+"""Conditions: what a model sees in training."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sudoku_interp.errors import check_choice, check_float
+from sudoku_interp.errors import check_choice, check_float, check_int
 from sudoku_interp.tasks import formats
 from sudoku_interp.tasks.formats import Layout
 from sudoku_interp.tasks.splits import Split
@@ -28,10 +28,16 @@ class Condition:
     #: The share of Full House "no" problems that ask a full house about a wrong digit. These teach
     #: all six digits at the Hidden Single's digit position, so the paper's conditions have none.
     wrong_digit_share: float = 0.0
+    #: In training, each Naked Single's position ids after `<SOS>` are raised by 0 to this many.
+    naked_shift: int = 0
+    #: Whether a candidate digit has its own embedding, apart from row and column numerals.
+    own_digits: bool = False
 
     def __post_init__(self) -> None:
         check_choice("regime", self.regime, REGIMES)
         check_choice("value of stepwise:", self.stepwise, (True, False))
+        check_choice("value of own_digits:", self.own_digits, (True, False))
+        check_int("naked_shift", self.naked_shift, 0, 1000)
         check_float("alibi_scale", self.alibi_scale, 0)
         check_float("wrong_digit_share", self.wrong_digit_share, 0, 1)
         formats.naked_single_format(self.naked_lines, self.naked_layout)
@@ -60,6 +66,11 @@ CONDITIONS = {
         Condition("digits-padded", _DIGITS, naked_lines=5, naked_layout="padded"),
         Condition("digits-alibi", _DIGITS, naked_lines=5, positions="alibi"),
         Condition("digits-srl", _DIGITS, naked_lines=5, positions="srl"),
+        # The paper has none of these. Each tests one explanation of the failure.
+        Condition("digits-shifted", _DIGITS, naked_lines=5, naked_shift=10),
+        Condition("digits-aligned", _DIGITS, naked_lines=5, naked_layout="digit-aligned"),
+        Condition("digits-spaced", _DIGITS, naked_lines=5, naked_layout="spaced"),
+        Condition("digits-own-tokens", _DIGITS, naked_lines=5, own_digits=True),
     )
 }
 

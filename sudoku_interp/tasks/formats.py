@@ -1,6 +1,6 @@
 """The layout of each kind of text: which role and which word stand at each position."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -10,8 +10,15 @@ from jaxtyping import Bool, Int
 from sudoku_interp.errors import check_choice, check_int
 
 Task = Literal["hidden_single", "full_house", "naked_single"]
-Layout = Literal["unpadded", "padded"]
-LAYOUTS: tuple[Layout, ...] = ("unpadded", "padded")
+Layout = Literal["unpadded", "padded", "digit-aligned", "spaced"]
+#: A Naked Single's pads before its prompt, and between the prompt and its lines. Eight put the
+#: digit where a Hidden Single has it, and the lines too unless more follow.
+LAYOUTS: dict[Layout, tuple[int, int]] = {
+    "unpadded": (0, 0),
+    "padded": (8, 0),
+    "digit-aligned": (8, 2),
+    "spaced": (5, 2),
+}
 N_LINES = 5
 
 #: A role, and its word where that is the same in every problem.
@@ -42,6 +49,12 @@ class Format:
     task: Task
     lines: int = N_LINES
     pads: int = 0
+    #: Pads between the prompt and the lines.
+    gap: int = field(default=0, repr=False)
+
+    @property
+    def layout(self) -> Layout:
+        return next(name for name, pads in LAYOUTS.items() if pads == (self.pads, self.gap))
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
@@ -53,6 +66,7 @@ class Format:
         slots += [("digit_word", "digit"), ("candidate", None)]
         if self.lines:
             slots.append(("question", "is_filled" if self.task == "full_house" else "can_contain"))
+        slots += [(f"gap{i + 1}", "<PAD>") for i in range(self.gap)]
         for line in range(1, self.lines + 1):
             slots += [(f"line{line}.{role}", word) for role, word in _LINE]
         if has_goal:
@@ -93,9 +107,6 @@ FULL_HOUSE = Format("full_house")
 
 
 def naked_single_format(lines: int, layout: Layout) -> Format:
-    """Padding moves the candidate digit, and so every line, to its place in a Hidden Single."""
     check_choice("layout", layout, LAYOUTS)
     lines = check_int("the number of cells in a Naked Single", lines, 1, N_LINES)
-    unpadded = Format("naked_single", lines)
-    shift = HIDDEN_SINGLE.position("candidate") - unpadded.position("candidate")
-    return unpadded if layout == "unpadded" else Format("naked_single", lines, shift)
+    return Format("naked_single", lines, *LAYOUTS[layout])

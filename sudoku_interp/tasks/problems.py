@@ -158,7 +158,7 @@ def problem_at(problems: Problems, index: int) -> Problem:
     form, grid, digit = problems.format, Grid(problems.grids[index]), int(problems.digits[index])
     if form.task == "naked_single":
         cells = [cell_at(cell) for cell in problems.cells[index]]
-        return NakedSingle(grid, digit, cells, "padded" if form.pads else "unpadded")
+        return NakedSingle(grid, digit, cells, form.layout)
     cell, house = cell_at(problems.goals[index]), HOUSES[problems.houses[index]]
     if form.task == "full_house":
         return FullHouse(grid, cell, digit, house)

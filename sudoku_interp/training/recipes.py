@@ -1,7 +1,7 @@
 """How big a model is and how it is optimised. Any recipe trains any condition."""
 
 from collections.abc import Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from sudoku_interp.errors import InputError, check_choice, check_float, check_int
@@ -127,6 +127,31 @@ FAST_1 = Recipe(
     validation_size=200,
 )
 
+FAST_2 = replace(
+    FAST_1,
+    name="fast-2",
+    d_model=160,
+    n_heads=10,
+    d_mlp=160,
+    batch_size=32,
+    hidden_singles=80_000,
+    answer_weight=1.5,
+    muon_lr=0.002,
+    updates=800,
+    warmup=10,
+    decay_share=0.5,
+    max_updates=10_000,
+    curriculum_share=0.25,
+    validate_every=100,
+    validation_size=64,
+    goal_accuracy=0.992,
+    curriculum_accuracy=0.9,
+    embedding_rate=0.2,
+    empty_cell_odds=2.5,
+    clumping=4,
+    alibi_scale=4,
+)
+
 PAPER = Recipe(
     name="paper",
     d_model=256,
@@ -157,7 +182,7 @@ PAPER = Recipe(
     validation_size=500,
 )
 
-RECIPES = {"fast": FAST_1, "fast-1": FAST_1, "paper": PAPER}
+RECIPES = {"fast": FAST_2, "fast-1": FAST_1, "fast-2": FAST_2, "paper": PAPER}
 
 
 def get_recipe(recipe: str | Recipe) -> Recipe:

@@ -41,9 +41,12 @@ class Settings:
 
     def config(self) -> SudokuConfig:
         recipe = self.recipe
+        n_heads = check_int("n_heads", recipe.n_heads, 1)
         return SudokuConfig(
+            # Rounded up, so that a changed width suits every version of a recipe.
+            d_head=-(-check_int("d_model", recipe.d_model, 1) // n_heads),
             d_model=recipe.d_model,
-            n_heads=recipe.n_heads,
+            n_heads=n_heads,
             d_mlp=recipe.d_mlp,
             n_layers=recipe.n_layers,
             norm=recipe.norm,
@@ -51,6 +54,7 @@ class Settings:
             dropout=recipe.dropout,
             positions=self.condition.positions,
             alibi_scale=self.condition.alibi_scale * recipe.alibi_scale,
+            own_digits=self.condition.own_digits,
             device="cpu",
         )
 

@@ -94,6 +94,10 @@ class Trainer:
             grid, text = data.batch(self.done)
             own_grid = None if batches and self.settings.recipe.shared_grids else grid
             ids = self.model.positions.ids(len(text), text.shape[1] - 1, text.device)
+            if task == "naked_single" and (most := self.settings.condition.naked_shift):
+                shifts = torch.randint(most + 1, (len(text), 1), device="cpu")
+                moved = ids[:, 1:] + shifts.to(text.device, non_blocking=True)
+                ids = torch.cat([ids[:, :1].expand(len(text), 1), moved], dim=1)
             batches[task] = Batch(own_grid, text, ids, data.read, data.weights)
         return batches
 

@@ -67,7 +67,7 @@ document.querySelectorAll(".si-explorer:not([data-drawn])").forEach((root) => {
     const text = add(side, "div", "text");
     let line = add(text, "div");
     words.forEach((word, at) => {
-      const isPad = data.roles[at].startsWith("pad");
+      const isPad = /^(pad|gap)/.test(data.roles[at]);
       if (data.opensLine[at] || (isPad && line.children.length === 3)) line = add(text, "div");
       const token = add(line, "button", word === truth[at] ? "token" : "token wrong", word);
       token.dataset.at = at;
