@@ -1,8 +1,9 @@
 """The command line that the scripts here share."""
 
 import argparse
+import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pandas as pd
@@ -13,7 +14,7 @@ import sudoku_interp as si
 class Experiment:
     """Loads the models named on the command line, and collects a table and figures about them."""
 
-    def __init__(self, name: str, question: str | None, n: int) -> None:
+    def __init__(self, name: str, question: str | None, n: int, puzzles: bool = False) -> None:
         self.parser = parser = argparse.ArgumentParser(description=question)
         parser.add_argument(
             "models", nargs="*", help="NAME, NAME:SEED or a path; all shipped unless given"
@@ -25,6 +26,8 @@ class Experiment:
         parser.add_argument("--device", help="cpu, cuda or cuda:N")
         parser.add_argument("-n", type=int, default=n, help="how many puzzles")
         parser.add_argument("--sample-seed", type=int, default=0, help="picks the puzzles")
+        if puzzles:
+            parser.add_argument("--puzzles", type=Path, help="a file of grids to measure on too")
         self.args = parser.parse_args()
         self.n, self.seed, self.table = (
             self.args.n,
@@ -36,12 +39,15 @@ class Experiment:
         if self.table.exists() and not self.args.overwrite:
             parser.error(f"{self.table} exists; pass --overwrite or another --out")
         self.frames: list[pd.DataFrame] = []
+        #: How the command line named the model in hand.
+        self.spec = ""
 
     def models(self) -> Iterator[tuple[str, si.HookedSudokuTransformer, si.Condition]]:
         shipped = [
             f"{m.provenance.condition.name}:{m.provenance.seed}" for m in si.shipped_models()
         ]
-        for spec in self.args.models or shipped:
+        for spec in self.args.models or dict.fromkeys(shipped):
+            self.spec = spec
             seeded = re.fullmatch(r"([a-z-]+):([0-9]+)", spec)
             name, seed = (seeded[1], int(seeded[2])) if seeded else (spec, None)
             try:
@@ -62,3 +68,25 @@ class Experiment:
 
     def path(self, *parts: object) -> Path:
         return Path(self.args.out) / ("-".join(map(str, parts)) + ".png")
+
+
+def run_on_each(measure: Callable[..., pd.DataFrame]) -> None:
+    """The command line of a script whose `measure` a sweep can call too."""
+    name, options = Path(inspect.getfile(measure)).stem, inspect.signature(measure).parameters
+    run = Experiment(
+        name, inspect.getmodule(measure).__doc__, options["n"].default, "puzzles" in options
+    )
+    for label, model, _ in run.models():
+        (folder := run.args.out / label).mkdir(exist_ok=True)
+        try:
+            path = getattr(run.args, "puzzles", None)
+            given = {"puzzles": si.read_grids(path)} if path else {}
+            frame = measure(model, folder, run.n, run.seed, **given)
+        except si.InputError as error:
+            print(f"{label}: skipped, since {error}")
+            continue
+        run.record(frame, model=label)
+        print(f"{label}: {len(frame)} rows, and figures in {folder}")
+    if not run.frames:
+        run.parser.error("this experiment applies to none of those models")
+    print(f"Table: {run.table}")

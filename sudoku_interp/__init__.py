@@ -17,12 +17,16 @@ if TYPE_CHECKING:
     )
     from sudoku_interp.interp.circuit import trace_circuit
     from sudoku_interp.interp.circuit_result import CircuitResult
+    from sudoku_interp.interp.contexts import ContextResult, cross_contexts
     from sudoku_interp.interp.diagnosis.localise import localise
     from sudoku_interp.interp.diagnosis.report import Diagnosis
     from sudoku_interp.interp.evaluation import Evaluation, evaluate
     from sudoku_interp.interp.exploration import Exploration, explore
+    from sudoku_interp.interp.hypotheses import HypothesisResult, weigh_hypotheses
     from sudoku_interp.interp.lens import LensResult, logit_attribution, logit_lens
     from sudoku_interp.interp.linear import ProbeResult, linear_probe
+    from sudoku_interp.interp.matching import MatchResult, match_digits
+    from sudoku_interp.interp.mending.repair import repair
     from sudoku_interp.interp.pairs import Pairs
     from sudoku_interp.interp.patch_result import PatchResult
     from sudoku_interp.interp.patching import patch, patch_twins, twin_difference
@@ -30,6 +34,7 @@ if TYPE_CHECKING:
     from sudoku_interp.interp.paths import attribute_paths, patch_paths
     from sudoku_interp.interp.rotation import RotationResult, digit_rotation
     from sudoku_interp.interp.sites import Site, make_sites
+    from sudoku_interp.interp.splitting import SplitResult, split_attention
     from sudoku_interp.interp.steering import force_attention, knock_out
     from sudoku_interp.interp.transfer import patch_layouts, patch_naked_into_hidden
     from sudoku_interp.interp.twins import Twins, make_twins
@@ -86,6 +91,11 @@ _MODULES = {
     "interp.steering": ("force_attention", "knock_out"),
     "interp.circuit": ("trace_circuit",),
     "interp.circuit_result": ("CircuitResult",),
+    "interp.contexts": ("ContextResult", "cross_contexts"),
+    "interp.matching": ("MatchResult", "match_digits"),
+    "interp.splitting": ("SplitResult", "split_attention"),
+    "interp.hypotheses": ("HypothesisResult", "weigh_hypotheses"),
+    "interp.mending.repair": ("repair",),
     "interp.diagnosis.report": ("Diagnosis",),
     "interp.diagnosis.localise": ("localise",),
 }

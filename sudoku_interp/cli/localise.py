@@ -40,8 +40,11 @@ def localise(
     transpose: shared.Transpose = False,
     device: shared.Device = None,
     json: shared.Json = False,
+    thorough: Annotated[
+        bool, typer.Option("--thorough", help="Take several minutes, for larger samples.")
+    ] = False,
 ) -> None:
-    """Diagnose one model with the three probes, and write report.html and report.json."""
+    """Diagnose one model, and write report.html and report.json."""
     from sudoku_interp.storage.shipped import most_failing
 
     grids, choice = shared.load_puzzles(puzzles, transpose), None
@@ -63,6 +66,7 @@ def localise(
         grids,
         n_twins=twins,
         sample_seed=sample_seed,
+        thorough=thorough,
         progress=lambda step: shared.note(f"... {step}"),
     )
     if choice:

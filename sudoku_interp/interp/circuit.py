@@ -17,7 +17,7 @@ from sudoku_interp.interp.roles import CELL_ROLES, EARLIER
 from sudoku_interp.interp.sites import Site, hook_name
 from sudoku_interp.interp.statistics import MIN_GAP
 from sudoku_interp.interp.steering import both_twins
-from sudoku_interp.interp.twins import Twins
+from sudoku_interp.interp.twins import NoTwinsError, Twins
 from sudoku_interp.interp.wiring import carried, sources
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
@@ -180,7 +180,7 @@ def trace_circuit(
     rng = make_rng(seed)
     chooser, judge = _Gated(model, twins, rng), _Gated(model, fresh, rng)
     if (whole := chooser.measure([chooser.possible]).mean()) < MIN_GAP:
-        raise InputError(
+        raise NoTwinsError(
             f"the twin difference is {whole:.1f} logits here, so there is no circuit to trace."
         )
     kept = _smallest(chooser, _ranked(model, twins, steps, rng), keep * whole)

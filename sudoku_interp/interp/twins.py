@@ -21,7 +21,7 @@ from sudoku_interp.tasks.splits import Scope
 
 
 class NoTwinsError(InputError):
-    """The given grids cannot supply what a probe needs."""
+    """The given grids or twins cannot supply what a probe needs."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -71,7 +71,7 @@ class Network(HookedRootModule):
         return self.hook_grid_embed(digits + torch.cat(place, dim=-1))
 
     def embed_text(self, text: Int[Tensor, "batch text"]) -> Stream:
-        table = self.embed.W_E
+        table: Tensor = self.embed.W_E
         if self.cfg.own_digits:
             follows = F.pad(text[:, :-1] == word_id("digit"), (1, 0))
             text = text + SIZE * (follows & (text > NUMERAL))

@@ -24,7 +24,7 @@ VERSIONS = {
     "run": 3,
     "run-state": 1,
     "result": 1,
-    "report": 1,
+    "report": 2,
     "sweep": 1,
     "sweep-job": 2,
 }

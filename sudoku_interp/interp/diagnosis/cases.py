@@ -34,6 +34,11 @@ class Case:
         """The name of this case's patching result."""
         return f"patching-{self.name.replace(' ', '-')}"
 
+    @property
+    def hypotheses(self) -> str:
+        """The name of this case's test of the hypotheses."""
+        return f"hypotheses-digit-{self.digit}"
+
     def twins(self, source: Source, n: int, line: int | None) -> tuple[Twins, list[Twins]]:
         """Twins of this case, and as many within distribution: for a digit, their own rotations."""
         if self.digit:

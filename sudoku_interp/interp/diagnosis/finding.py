@@ -4,7 +4,7 @@ from typing import Any
 
 from sudoku_interp.interp.diagnosis import cases, components
 from sudoku_interp.interp.statistics import Estimate, proportion_interval
-from sudoku_interp.model.scoring import WITHIN
+from sudoku_interp.model.scoring import HELD_OUT, WITHIN
 
 Entry = dict[str, Any]
 
@@ -44,13 +44,19 @@ def listed(items: list[str]) -> str:
 
 
 def write_finding(report: Entry) -> list[str]:
-    """A paragraph on accuracy, then two for each case that falls: attention, and repair."""
+    """Accuracy; attention, patching and cause for each case that falls; the circuit; the edit."""
     paragraphs = [_accuracy(report) + _mistakes(report["cases"])]
     for case in report["cases"] if report["verdict"] != "not learned" else []:
         if case["falls"] and case.get("attention"):
             paragraphs.append(f"Attention, {case['name']}: {_attention(case['attention'])}")
         if case["falls"] and case.get("repair"):
             paragraphs.append(f"Repair, {case['name']}: {_repair(case['repair'], case['verdict'])}")
+        if case.get("hypotheses"):
+            paragraphs.append(f"Cause, {case['name']}: {_cause(case['hypotheses'])}")
+    if report.get("circuit"):
+        paragraphs.append(f"Circuit: {_circuit(report['circuit'])}")
+    if report.get("edit"):
+        paragraphs.append(f"Edit: {_edit(report['edit'], report['accuracy'])}")
     reasons: dict[str, list[str]] = {}
     for entry in report["skipped"]:
         reasons.setdefault(entry["reason"], []).append(entry["probe"])
@@ -134,6 +140,51 @@ def _loss(head: Entry, say_where: bool = False) -> str | None:
 def _attention(shift: Entry) -> str:
     first = _loss(shift["blocker"], say_where=True) or "no head clearly loses sight of the blocker."
     return " ".join(filter(None, [f"from the read-out, {first}", *map(_loss, shift["others"][:1])]))
+
+
+def _cause(rows: list[Entry]) -> str:
+    def having(verdict: str) -> str:
+        named = (row for row in rows if row["verdict"] == verdict)
+        return listed([f"{row['hypothesis']} at {percent(row['share'])}" for row in named])
+
+    if not any(row["share"] for row in rows):
+        return "the gap is too small to test a hypothesis on."
+    text = f"the evidence supports {having('supported') or 'no one hypothesis'}."
+    text += f" It leaves open {having('unclear')}." if having("unclear") else ""
+    refuted = listed([row["hypothesis"] for row in rows if row["verdict"] == "refuted"])
+    return text + (f" Under half is explained by {refuted}." if refuted else "")
+
+
+def _circuit(circuit: Entry) -> str:
+    steps, kept = circuit["steps"], circuit["faithfulness"]
+    text = f"within distribution, {len(steps)} components keep "
+    text += f"{percent(kept) if kept else 'an unclear share'} of the twin difference."
+    if finders := [step["name"] for step in steps if step["job"] == "finds the blocker"]:
+        text += f" The blocker is found by {listed(finders)}."
+    broken = [
+        f"{step['name']} (to {_target(step['reads'])}, {step['within']:.0%} to "
+        f"{step['held_out']:.0%})"
+        for step in steps
+        if step.get("breaks")
+    ]
+    if not broken:
+        return f"{text} On {circuit['case']}, each of its heads still looks at what it reads."
+    return f"{text} On {circuit['case']}, attention falls first in {listed(broken[:2])}."
+
+
+def _edit(edit: Entry, before: Entry) -> str:
+    if not edit["edits"]:
+        return "none was found that gains on held-out digits without a loss elsewhere."
+
+    def change(name: str) -> str:
+        after = edit["accuracy"][name]
+        bounds = percent(proportion_interval(after["whole_sequence"], after["n"]), 1)
+        return f"from {rate(before[name]['whole_sequence'])} to {bounds}"
+
+    return (
+        f"one edit of the weights ({'; '.join(edit['edits'])}) takes held-out accuracy "
+        f"{change(HELD_OUT)}, and that within distribution {change(WITHIN)}."
+    )
 
 
 def _repair(repair: Entry, verdict: str) -> str:

@@ -8,15 +8,19 @@ import numpy as np
 
 from sudoku_interp.errors import check_int
 from sudoku_interp.interp.attention import attention_patterns, figure_2
+from sudoku_interp.interp.circuit import trace_circuit
 from sudoku_interp.interp.diagnosis import components
 from sudoku_interp.interp.diagnosis.cases import LEARNED, Case, cases_of
 from sudoku_interp.interp.diagnosis.finding import write_finding
 from sudoku_interp.interp.diagnosis.mistakes import first_mistakes
 from sudoku_interp.interp.diagnosis.report import Diagnosis
+from sudoku_interp.interp.diagnosis.route import describe_route, in_turns
 from sudoku_interp.interp.diagnosis.shift import attention_shift
 from sudoku_interp.interp.diagnosis.sources import make_sources
 from sudoku_interp.interp.evaluation import condition_of, evaluate
 from sudoku_interp.interp.exploration import explore
+from sudoku_interp.interp.hypotheses import weigh_hypotheses
+from sudoku_interp.interp.mending.repair import best_edit, why_not_repair
 from sudoku_interp.interp.patch_result import PatchResult
 from sudoku_interp.interp.result import Result
 from sudoku_interp.interp.rotation import RotationResult, digit_rotation
@@ -24,12 +28,14 @@ from sudoku_interp.interp.statistics import as_estimate, is_clear, mean_interval
 from sudoku_interp.interp.transfer import patch_layouts, patch_naked_into_hidden
 from sudoku_interp.interp.twins import NoTwinsError
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.scoring import WITHIN, stack_grids
+from sudoku_interp.model.scoring import WITHIN, Scores, stack_grids
 from sudoku_interp.sudoku.grid import Grid
-from sudoku_interp.tasks.batch import Problems
 
-#: Twins in a sweep, and problems in a test set, for a model of the `fast` recipe's size.
-_TWINS, _PROBLEMS, _USUAL_WEIGHTS = 32, 2000, 420_000
+#: Twins in a sweep, and problems in a test set.
+_TWINS, _PROBLEMS = 32, 2000
+#: On a CPU, twins times a model's weights times the root of its heads stay under this.
+_CPU_WORK = 20_000_000
+_HYPOTHESES, _CIRCUIT, _EDIT = "the four hypotheses", "the circuit", "an edit of the weights"
 _NAKED, _LAYOUTS = "patching from a Naked Single", "patching between Naked Single layouts"
 
 
@@ -40,19 +46,23 @@ def localise(
     n_twins: int | None = None,
     sample_seed: int = 0,
     progress: Callable[[str], None] | None = None,
+    thorough: bool = False,
 ) -> Diagnosis:
     """Find where a model's accuracy falls, where its attention strays, and what repairs it.
 
     `n_twins` is the size of each patching sweep, and the other samples scale with it. The default
-    is 32, and fewer for a larger model on a CPU. `progress` is told each step as it starts.
+    is 32, and fewer on a CPU unless `thorough`, which also searches longer for the circuit and the
+    edit. `progress` is told each step as it starts.
     """
     model.require_eval("localise")
     if n_twins is None:
-        size = sum(weight.numel() for weight in model.parameters()) / _USUAL_WEIGHTS
-        n_twins = _TWINS if model.device.type != "cpu" else max(6, round(_TWINS / max(1, size)))
+        size = sum(weight.numel() for weight in model.parameters()) * model.cfg.n_heads**0.5
+        is_hurried = model.device.type == "cpu" and not thorough
+        n_twins = min(_TWINS, max(6, round(_CPU_WORK / size))) if is_hurried else _TWINS
     check_int("the number of twins", n_twins, 2)
     check_int("the sample seed", sample_seed, 0)
-    return _Study(model, puzzles, n_twins, sample_seed, progress or (lambda step: None)).run()
+    tell = progress or (lambda step: None)
+    return _Study(model, puzzles, n_twins, sample_seed, tell, thorough).run()
 
 
 class _Study:
@@ -63,7 +73,9 @@ class _Study:
         n: int,
         seed: int,
         progress: Callable[[str], None],
+        thorough: bool,
     ) -> None:
+        self.thorough = thorough
         self.model, self.puzzles, self.n, self.seed, self.progress = (
             model,
             puzzles,
@@ -106,6 +118,17 @@ class _Study:
                 found[case]["repair"] = self._try(f"{_NAKED} for {case.name}", repair)
             layouts = self._try(_LAYOUTS, partial(self._layouts, worst))
         rotation = self._try("digit rotation", self._rotation)
+        circuit = edit = None
+        if falling and self.condition.stepwise:
+            for case in falling if self.condition.has_subtasks else []:
+                if case.digit:
+                    weigh = partial(self._hypotheses, case, case.digit)
+                    found[case]["hypotheses"] = self._try(f"{_HYPOTHESES} for {case.name}", weigh)
+            circuit = self._try(_CIRCUIT, partial(self._circuit, falling[0]))
+        if falling and (reason := why_not_repair(self.model)):
+            self.skipped.append({"probe": _EDIT, "reason": reason})
+        elif falling:
+            edit = self._try(_EDIT, partial(self._edit, scores, n_problems))
 
         provenance = self.model.provenance
         report = {
@@ -128,6 +151,8 @@ class _Study:
             "cases": [found[case] for case in cases],
             "layouts": layouts,
             "rotation": rotation,
+            "circuit": circuit,
+            "edit": edit,
             "skipped": self.skipped,
         }
         verdict = self._verdict(scores, is_learned, list(found.values()), len(measured))
@@ -177,10 +202,7 @@ class _Study:
             self.results["attention"] = attention_patterns(self.model, twins)
         else:
             twins, within = worst.twins(source, 4 * self.n, None)
-            # The trained digits take turns, so that each problem appears once.
-            turns = np.arange(len(twins)) % len(within) * len(twins) + np.arange(len(twins))
-            mixed = Problems.of([side.blocked for side in within])[turns]
-            trained = attention_patterns(self.model, mixed, line=within[0].line)
+            trained = attention_patterns(self.model, in_turns(within))
             held_out = attention_patterns(self.model, twins)
             self.results |= {"attention": trained, "attention-held-out": held_out}
             layer = trained.blocker_layer
@@ -221,6 +243,31 @@ class _Study:
             label = f"digit {side.blocked.digits[0]}" if case.digit else name
             entries.append({"twins": label, "held_out": name == "held-out", **_summary(sweep)})
         return entries
+
+    def _hypotheses(self, case: Case, digit: int) -> list[dict[str, Any]]:
+        twins = self.sources.choose.twins(max(2, self.n // 2), None, None)
+        fresh = self.sources.confirm.twins(2 * self.n, None, None)
+        result = weigh_hypotheses(self.model, twins, fresh, digit)
+        self.results[case.hypotheses] = result
+        return result.rows
+
+    def _circuit(self, case: Case) -> dict[str, Any]:
+        _, within = case.twins(self.sources.choose, self.n * (2 if self.thorough else 1), None)
+        held_out, fresh = case.twins(self.sources.confirm, self.n, None)
+        twins, steps = in_turns(within), 150 if self.thorough else min(50, 4 * self.n)
+        if min(len(twins), len(held_out)) < 2:
+            raise NoTwinsError("these grids hold fewer than two twins.")
+        circuit = trace_circuit(self.model, twins, in_turns(fresh), steps=steps, seed=self.seed)
+        self.results["circuit"] = circuit
+        return {"case": case.name, **describe_route(self.model, circuit, in_turns(fresh), held_out)}
+
+    def _edit(self, before: Scores, n_problems: int) -> dict[str, Any]:
+        n = 256 if self.thorough else min(96, 8 * self.n)
+        edited = best_edit(self.model, range(self.model.cfg.n_layers), n, self.seed)
+        if edited is None or edited.provenance is None:
+            return {"edits": [], "accuracy": before}
+        after = evaluate(edited, self.puzzles, n=n_problems, sample_seed=self.seed)
+        return {"edits": edited.provenance.edits, "accuracy": after.scores}
 
     def _rotation(self) -> dict[str, Any]:
         problems = self.sources.confirm.problems(

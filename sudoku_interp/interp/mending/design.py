@@ -1,0 +1,82 @@
+"""The problems that an edit is fitted on."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from sudoku_interp.interp.evaluation import condition_of
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.scoring import scoring_ids
+from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.tasks import generate
+from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.formats import HIDDEN_SINGLE, N_LINES, Format
+from sudoku_interp.tasks.vocabulary import MAX_TEXT
+
+#: How many of `anchors` lie in the prompt.
+IN_PROMPT = 2
+
+
+def anchors(form: Format) -> Int[np.ndarray, "2+lines"]:
+    """What Hidden and Naked Singles share: the candidate, the question and the read-outs."""
+    prompt = [form.position(role) for role in ("candidate", "question")]
+    return N_CELLS + np.array([*prompt, *form.line_positions("readout")])
+
+
+class Design:
+    """Rows of held-out Hidden Singles, the same with trained digits, and then the two subtasks."""
+
+    def __init__(self, model: HookedSudokuTransformer, n: int, rng: np.random.Generator) -> None:
+        self.n, self.condition, self.device = n, condition_of(model), model.device
+        split, layout = self.condition.split, self.condition.naked_layout
+        pairs = generate.hidden_singles(2 * n, seed=rng, pool="validation")
+        base = pairs[2 * np.arange(n) + rng.integers(2, size=n)]
+        self.held_out, trained = (
+            base.rotate(rng.permutation(np.resize(digits, n)) - base.digits)
+            for digits in (split.values, split.trained.digits)
+        )
+        lines = self.condition.naked_lines
+        sets = [
+            self.held_out,
+            trained,
+            generate.full_houses(max(2, n // 8), seed=rng, pool="validation"),
+            generate.naked_singles(
+                max(2, n // 4), lines=lines, layout=layout, seed=rng, pool="validation"
+            ),
+        ]
+        self.tokens = model.to_tokens(sets)  # type: ignore[arg-type]
+
+        def before(flags: str) -> np.ndarray:
+            """The tokens that come just before one with this flag."""
+            rows = [np.pad(getattr(s.format, flags)[1:], (N_CELLS, MAX_TEXT)) for s in sets]
+            cut = [row[: self.tokens.shape[1]] for row in rows]
+            return np.repeat(cut, list(map(len, sets)), axis=0)
+
+        self.writes, self.answers = before("generated"), before("verdicts")
+        ends = np.repeat([N_CELLS + len(s.format) - 1 for s in sets], list(map(len, sets)))
+        #: Tokens that anything depends on.
+        self.counts = np.arange(self.tokens.shape[1]) < ends[:, None]
+        self.anchors = anchors(HIDDEN_SINGLE)
+
+        ids = scoring_ids(model, len(self.tokens) - n)
+        self.ids = torch.cat([ids[:n], ids]).to(self.device)
+
+    def naked(self) -> Iterator[tuple[Tensor, Tensor, Int[np.ndarray, "anchor"]]]:
+        """Tokens and ids of Naked Singles that mirror the held-out rows, and where to read them.
+
+        In turn they give every anchor once. A model of one-line Naked Singles needs five runs.
+        """
+        lines, done = self.condition.naked_lines, 0
+        while done < N_LINES:
+            first = min(done, N_LINES - lines)
+            window: Problems = replace(
+                self.held_out, cells=self.held_out.cells[:, first : first + lines]
+            ).as_naked_singles(self.condition.naked_layout)
+            at = anchors(window.format)[IN_PROMPT + done - first if done else 0 :]
+            yield send(window.tokens, self.device), self.ids[: self.n, : len(window.format)], at
+            done = first + lines

@@ -1,0 +1,163 @@
+"""The tests of why a digit fails, and the repair."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from conftest import ARCHITECTURES, tiny_model
+from planted import BLOCKER_HEAD, DIGIT_HEAD, planted_model
+from torch.testing import assert_close
+
+import sudoku_interp as si
+from sudoku_interp import InputError
+from sudoku_interp.interp.looking import looking_like
+from sudoku_interp.interp.mending.design import Design
+from sudoku_interp.interp.mending.refit import Refitter
+from sudoku_interp.storage.checkpoints import Provenance
+from sudoku_interp.storage.shipped import most_failing
+
+TWINS, FRESH = (si.make_twins(8, line=None, seed=seed) for seed in (1, 2))
+every_architecture = pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
+
+
+def with_condition(model, name="digits-unpadded", **changes):
+    condition = replace(si.CONDITIONS[name], **changes)
+    model.provenance = Provenance(condition, {"name": "tiny"}, 0, 0, "float32")
+    return model
+
+
+@pytest.fixture(scope="module")
+def faulty():
+    return planted_model()
+
+
+@every_architecture
+def test_the_corners_of_the_contexts_are_the_known_formats(norm, positions):
+    model, twins = tiny_model(norm, positions), TWINS.with_digit(2)
+    result = si.cross_contexts(model, TWINS, [2])
+    for place, words, same in (
+        ("late", "present", twins),
+        ("late", "pads", twins.as_naked_singles("padded")),
+        ("early", "masked", twins.as_naked_singles()),
+    ):
+        # Under ALiBi too, since the masked words take up no distance.
+        found = result.twin_difference[0, result.places.index(place), result.words.index(words)]
+        np.testing.assert_allclose(found, si.twin_difference(model, same), atol=1e-4)
+    assert len(np.unique(result.twin_difference.mean(axis=-1))) == 8
+
+
+@every_architecture
+def test_the_split_sums_to_the_log_odds_and_to_the_value(norm, positions):
+    model, problem = tiny_model(norm, positions), TWINS.blocked[0]
+    result, (_, cache) = (
+        si.split_attention(model, problem),
+        model.run_with_cache(model.to_tokens(problem)),
+    )
+    for layer, block in model.each_block():
+        odds = cache["pattern", layer][0, :, 51, 46].logit()
+        np.testing.assert_allclose(
+            (result.terms.sum(axis=(2, 3)) + result.rest)[layer], odds, atol=1e-3
+        )
+        whole = (cache["v", layer][0, 46, :, None] @ block.attn.W_O)[:, 0].detach()
+        np.testing.assert_allclose(result.written[layer].sum(axis=1), whole, atol=1e-4)
+    assert result.terms[:, :, :, 1].any() == (positions != "alibi")
+    if norm == "post":
+        own = (model.W_E[model.to_tokens(problem)[0, 46]] @ model.blocks[0].attn.W_V)[:, None]
+        expected = (own @ model.blocks[0].attn.W_O)[:, 0].detach()
+        np.testing.assert_allclose(result.written[0, :, 0], expected, atol=1e-4)
+
+
+def test_the_split_puts_the_planted_fault_in_token_and_position(faulty):
+    def key_parts(twins):
+        return si.split_attention(faulty, twins).terms[0, DIGIT_HEAD.head].sum(axis=0)
+
+    failing = TWINS.with_digit(4)
+    by_digit = key_parts(TWINS.with_digit(3)) - key_parts(failing)
+    by_place = key_parts(failing.as_naked_singles()) - key_parts(failing)
+    assert (np.abs(by_digit).argmax(), np.abs(by_place).argmax()) == (0, 1)
+
+
+def test_the_planted_table_has_gaps_only_in_held_out_hidden_singles(faulty):
+    head = BLOCKER_HEAD.layer, BLOCKER_HEAD.head
+    hidden, naked = (si.match_digits(faulty, side) for side in (TWINS, TWINS.as_naked_singles()))
+    assert (hidden.preference[head] > 10).tolist() == [True, True, True, False, False, True]
+    assert (naked.preference[head] > 10).all()
+    assert np.argwhere(naked.preference.max(axis=2) > 10).tolist() == [list(head)]
+
+
+def test_looking_like_oneself_changes_nothing(model):
+    with si.memory_budget(0.002):
+        found = looking_like(model, TWINS, TWINS)
+    np.testing.assert_allclose(found, np.tile(si.twin_difference(model, TWINS), (3, 1)), atol=1e-4)
+
+
+def test_only_addressing_explains_the_planted_fault(faulty):
+    result = si.weigh_hypotheses(faulty, TWINS[:2], FRESH, 4)
+    assert result.supported == ["addressing"]
+    assert set(result.to_frame()["verdict"]) == {"supported", "refuted"}
+    sound = si.weigh_hypotheses(planted_model(fault=False), TWINS[:2], FRESH[:4], 4)
+    assert set(sound.to_frame()["verdict"]) == {"untested"}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: si.cross_contexts(m, TWINS, [7]), "digit must be .* not 7"),
+        (lambda m: si.cross_contexts(m, TWINS.as_naked_singles()), "must be Hidden Singles"),
+        (lambda m: si.split_attention(m, TWINS, "readout", role="candidate"), "can see"),
+        (lambda m: si.split_attention(m, TWINS, "candidat"), "Did you mean 'candidate'"),
+        (lambda m: si.repair(m), "holds out nothing"),
+        (lambda m: si.repair(with_condition(m, "rows-curriculum")), "holds out goal rows"),
+        (lambda m: si.repair(with_condition(m, "digits-hs-only")), "never trained on Naked"),
+        (lambda m: si.repair(with_condition(m), layers=[3]), "layer must be .* not 3"),
+        (lambda m: si.repair(with_condition(m), layers=[]), "nothing would be edited"),
+        (lambda m: si.repair(with_condition(m).train()), "eval mode"),
+    ],
+)
+def test_impossible_requests_are_refused(model, call, message):
+    with pytest.raises(InputError, match=message):
+        call(model)
+
+
+@every_architecture
+@pytest.mark.parametrize("lines", [1, 2, 5])
+def test_a_refit_brings_read_outs_nearer_to_the_naked_single_s(norm, positions, lines):
+    model = with_condition(tiny_model(norm, positions), naked_lines=lines)
+    design = Design(model, 8, np.random.default_rng(0))
+
+    def stream(tokens, ids, at):
+        return model.run_with_cache(tokens, position_ids=ids)[1]["resid_post", 1][:8, at]
+
+    wanted = torch.cat([stream(*run) for run in design.naked()], dim=1)[:, 2:]
+
+    def distance():
+        return (stream(design.tokens, design.ids, design.anchors[2:]) - wanted).norm()
+
+    before = distance()
+    assert len(Refitter(model, design).apply(model, range(3), True, 1.0)) == 14
+    assert distance() < 0.9 * before
+
+
+def test_a_model_that_no_edit_helps_comes_back_whole_with_a_warning(model):
+    state = torch.random.get_rng_state()
+    with pytest.warns(UserWarning, match="unedited"):
+        copy = si.repair(with_condition(model), n=8)
+    assert copy is not model
+    assert_close(copy.state_dict(), model.state_dict(), atol=0, rtol=0)
+    assert not copy.is_hooked()
+    assert torch.equal(state, torch.random.get_rng_state())
+
+
+@pytest.mark.slow
+def test_a_repair_holds_on_test_puzzles_after_saving_and_leaves_the_original(tmp_path):
+    path = most_failing("digits-unpadded").path
+    model, untouched = (si.HookedSudokuTransformer.from_pretrained(path) for _ in range(2))
+    si.repair(model, n=128).save(tmp_path / "m", half=True)
+    assert_close(model.state_dict(), untouched.state_dict(), atol=0, rtol=0)
+    loaded = si.HookedSudokuTransformer.from_pretrained(tmp_path / "m")
+    assert loaded.provenance.edits
+    assert not loaded.provenance.scores
+    before, after = (si.evaluate(m, n=500).scores for m in (model, loaded))
+    assert after["held_out"]["whole_sequence"] > before["held_out"]["whole_sequence"] + 0.15
+    assert after["within"]["whole_sequence"] > before["within"]["whole_sequence"] - 0.02
