@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-all lint bench bench-quick setup
+.PHONY: demo notebooks check-install test test-all lint bench bench-quick setup
 
 demo: $(READY)
 	$(BIN)/sudoku-interp localise
@@ -11,8 +11,15 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -m "not slow"
 
-test-all: $(READY)
+test-all: $(VENV)/.extras
 	$(BIN)/pytest
+	$(MAKE) check-install
+
+check-install: $(READY)
+	$(BIN)/python tools/check_install.py
+
+notebooks: $(VENV)/.jupyter
+	$(BIN)/jupyter lab --config=notebooks/lab.json notebooks/1_tour.ipynb
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -30,6 +37,14 @@ setup: $(READY)
 
 $(VENV)/.bench: $(READY)
 	$(BIN)/pip install --quiet -c constraints.txt --editable ".[bench]"
+	touch $@
+
+$(VENV)/.jupyter: $(READY)
+	$(BIN)/pip install --quiet -c constraints.txt --editable ".[jupyter]"
+	touch $@
+
+$(VENV)/.extras: $(READY)
+	$(BIN)/pip install --quiet -c constraints.txt --editable ".[jupyter,ecosystem]"
 	touch $@
 
 # torch goes in first and alone, so that pip takes the pinned build before anything asks for a newer one.

@@ -73,9 +73,8 @@ class Experiment:
 def run_on_each(measure: Callable[..., pd.DataFrame]) -> None:
     """The command line of a script whose `measure` a sweep can call too."""
     name, options = Path(inspect.getfile(measure)).stem, inspect.signature(measure).parameters
-    run = Experiment(
-        name, inspect.getmodule(measure).__doc__, options["n"].default, "puzzles" in options
-    )
+    question = getattr(inspect.getmodule(measure), "__doc__", None)
+    run = Experiment(name, question, options["n"].default, "puzzles" in options)
     for label, model, _ in run.models():
         (folder := run.args.out / label).mkdir(exist_ok=True)
         try:

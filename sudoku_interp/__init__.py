@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from sudoku_interp.tasks.splits import Scope, Split
     from sudoku_interp.training.recipes import RECIPES, Recipe
     from sudoku_interp.training.run import train
+    from sudoku_interp.training.tuning import fine_tune
 
 
 _MODULES = {
@@ -72,6 +73,7 @@ _MODULES = {
     "model.hooked": ("HookedSudokuTransformer",),
     "training.recipes": ("RECIPES", "Recipe"),
     "training.run": ("train",),
+    "training.tuning": ("fine_tune",),
     "sweeps.run": ("SweepResult", "sweep"),
     "interp.evaluation": ("Evaluation", "evaluate"),
     "interp.attention": ("AttentionResult", "RotatedAttention", "attention_patterns", "figure_2"),

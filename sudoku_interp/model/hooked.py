@@ -86,6 +86,11 @@ class HookedSudokuTransformer(Network):
         model.provenance = provenance
         return model.eval()
 
+    def _copy(self) -> Self:
+        """The same weights, in eval mode and without hooks."""
+        config = SudokuConfig(**self.cfg.stored(), device="cpu")
+        return self._with_weights(config, self.state_dict(), self.provenance).to(self.device)
+
     def save(self, path: PathLike, *, half: bool = False, overwrite: bool = False) -> None:
         """Write a checkpoint that `from_pretrained` opens. `half` stores float16."""
         refuse_overwrite(path, overwrite)

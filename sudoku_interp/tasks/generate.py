@@ -22,7 +22,14 @@ Seed = int | Sequence[int] | np.random.Generator
 MIN_EMPTY_HOUSEMATES = 3
 #: How much likelier a Naked Single is to ask about a given empty cell than a given filled one.
 EMPTY_CELL_ODDS = 4.0
+MOST_PROBLEMS = 50_000_000
 _ROUND = 4096
+
+
+def _how_many(n: int) -> int:
+    if check_int("the number of problems", n, 1) > MOST_PROBLEMS:
+        raise InputError(f"{n:,} problems would be made; the limit is {MOST_PROBLEMS:,}.")
+    return int(n)
 
 
 def make_rng(seed: Seed) -> np.random.Generator:
@@ -52,7 +59,7 @@ def hidden_singles(
     and then renamed into `scope`, so trained and held-out digits meet equally hard problems. A
     scope of one digit renames each half of a pair on its own.
     """
-    n, scope, rng = check_int("the number of problems", n, 1), scope or Scope(), make_rng(seed)
+    n, scope, rng = _how_many(n), scope or Scope(), make_rng(seed)
     n_pairs = -(-n // 2)
     per_house = -(-n_pairs // len(scope.houses))
     found = [
@@ -149,7 +156,7 @@ def full_houses(
     clumping: float = 0,
 ) -> Problems:
     """Full Houses, half of them "yes". Every grid has one, so its clues give nothing away."""
-    n, rng = check_int("the number of problems", n, 1), make_rng(seed)
+    n, rng = _how_many(n), make_rng(seed)
     rounds: list[Grids] = []
     while (total := sum(map(len, rounds))) < n:
         if len(rounds) > 200 and total < len(rounds):
@@ -183,7 +190,7 @@ def naked_singles(
     clues: tuple[int, int] = CLUES,
 ) -> Problems:
     """Naked Singles of `lines` lines on fresh grids."""
-    n, rng = check_int("the number of problems", n, 1), make_rng(seed)
+    n, rng = _how_many(n), make_rng(seed)
     return naked_singles_on(random_grids(n, rng, pool, clues), rng, lines, layout)
 
 

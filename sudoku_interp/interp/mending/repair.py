@@ -11,7 +11,6 @@ from sudoku_interp.interp.evaluation import condition_of
 from sudoku_interp.interp.mending.aim import aim_heads
 from sudoku_interp.interp.mending.design import Design
 from sudoku_interp.interp.mending.refit import Refitter
-from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.generation import writes_correctly
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.scoring import HELD_OUT, WITHIN, generated_sets, scoring_ids
@@ -21,7 +20,7 @@ from sudoku_interp.model.scoring import HELD_OUT, WITHIN, generated_sets, scorin
 MOST_LOSS = 0.006
 #: From the boldest edit to the most careful. The search starts at the second.
 _CARES = (10.0, 30.0, 100.0, 300.0, 1000.0)
-MOST_PROBLEMS = 2048
+_MOST_PUZZLES = 2048
 
 
 def why_not_repair(model: HookedSudokuTransformer) -> str | None:
@@ -33,12 +32,6 @@ def why_not_repair(model: HookedSudokuTransformer) -> str | None:
     if not condition.stepwise:
         return "a direct answer has no lines to mend"
     return "an edit of the weights cannot honour hooks" if model.is_hooked() else None
-
-
-def _copy(model: HookedSudokuTransformer) -> HookedSudokuTransformer:
-    return HookedSudokuTransformer._with_weights(
-        SudokuConfig(**model.cfg.stored(), device="cpu"), model.state_dict(), model.provenance
-    ).to(model.device)
 
 
 @dataclass(frozen=True)
@@ -57,7 +50,7 @@ class _Search:
     def __init__(
         self, model: HookedSudokuTransformer, layers: list[int], n: int, seed: int
     ) -> None:
-        self.layers, self.start = layers, _copy(model)
+        self.layers, self.start = layers, model._copy()
         sets = generated_sets(condition_of(model), 4 * n, seed, pool="validation")
         sizes = {WITHIN: 4 * n, HELD_OUT: 2 * n}
         self.sets = {name: problems[: sizes.get(name, n)] for name, problems in sets.items()}
@@ -73,7 +66,7 @@ class _Search:
         }
 
     def trial(self, prompt: bool, care: float) -> _Trial:
-        model = _copy(self.start)
+        model = self.start._copy()
         matrices = self.refitter.apply(model, self.layers, prompt, care)
         tokens = "candidate, question and read-outs" if prompt else "read-outs"
         edits = [f"aimed L0H{head} at the candidate" for head in self.aimed]
@@ -123,7 +116,7 @@ def repair(
     model.require_eval("a repair")
     if reason := why_not_repair(model):
         raise InputError(f"{reason}.")
-    n, last = check_int("n", n, 8, MOST_PROBLEMS), model.cfg.n_layers - 1
+    n, last = check_int("n", n, 8, _MOST_PUZZLES), model.cfg.n_layers - 1
     chosen = [
         check_int("layer", x, 0, last) for x in (range(last + 1) if layers is None else layers)
     ]
@@ -135,4 +128,4 @@ def repair(
             "no edit gained on held-out digits without a loss elsewhere; the copy is unedited.",
             stacklevel=2,
         )
-    return _copy(model) if edited is None else edited
+    return model._copy() if edited is None else edited

@@ -13,6 +13,8 @@ from sudoku_interp.sudoku.notations.nested import grids_in_json
 
 #: Room for about half a million grids, one to a line.
 MAX_BYTES = 20_000_000
+#: Only Solo game IDs are short enough for a file to hold more.
+MAX_GRIDS = 1_000_000
 
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _PLAIN = {**_FULL_WIDTH, 0xFEFF: None, 0x200B: None, 0xA0: " ", 0x2026: "..."}
@@ -29,6 +31,8 @@ _BOMS = (
 def parse_grids(text: str, *, transpose: bool = False) -> list[Grid]:
     """Every grid in a text."""
     text = _FENCE.sub("", text.translate(_PLAIN).rstrip("\x1a"))
+    if sum(map(text.count, ("2x3", "3x2"))) > MAX_GRIDS:
+        raise InputError(f"it is over the limit of {MAX_GRIDS:,} grids; split it.")
     found = grids_in_json(_COMMENT_LINE.sub("", text))
     grids = []
     for place, cells in grids_in_lines(text) if found is None else found:
