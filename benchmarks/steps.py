@@ -82,7 +82,9 @@ def compare_training(device: torch.device, quick: bool) -> Iterator[Row]:
 
 @torch.no_grad()
 def compare_generation(device: torch.device, quick: bool) -> Iterator[Row]:
-    model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", device=device)
+    model = si.HookedSudokuTransformer.from_pretrained(
+        "digits-unpadded", recipe="fast-1", device=device
+    )
     problems, plain = (
         si.hidden_singles(256, si.CONDITIONS["digits-unpadded"].split.trained),
         PlainModel(model),

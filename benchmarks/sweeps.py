@@ -72,7 +72,9 @@ class Peers:
 
 
 def load(device: torch.device) -> si.HookedSudokuTransformer:
-    return si.HookedSudokuTransformer.from_pretrained("digits-unpadded", device=device)
+    return si.HookedSudokuTransformer.from_pretrained(
+        "digits-unpadded", recipe="fast-1", device=device
+    )
 
 
 def matmul_rate(device: torch.device) -> float:

@@ -1,3 +1,5 @@
+import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,4 +58,29 @@ def model():
 
 @pytest.fixture(scope="session")
 def trained():
-    return HookedSudokuTransformer.from_pretrained("digits-unpadded", device="cpu")
+    return HookedSudokuTransformer.from_pretrained("digits-unpadded", recipe="fast-1", device="cpu")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not installed")
+    offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=offline)
+
+
+@pytest.fixture(params=["light", "dark"])
+def page(browser, request):
+    """Fails the test on any error or outside request. SCREENSHOTS names a folder for pictures."""
+    page = browser.new_page(color_scheme=request.param, viewport={"width": 1280, "height": 1000})
+    faults, local = [], ("file:", "data:", "blob:", "http://127.0.0.1:")
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    page.on("request", lambda r: r.url.startswith(local) or faults.append(r.url))
+    yield page
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/{request.node.name}.png")
+    page.close()
+    assert faults == []

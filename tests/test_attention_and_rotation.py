@@ -98,7 +98,7 @@ def test_resamples_come_from_other_puzzles():
 
 
 def test_rotation_accuracy_matches_generation():
-    trained = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", seed=2)
+    trained = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", 2, recipe="fast-1")
     problems = si.hidden_singles(20)
     result = si.digit_rotation(trained, problems, ablations=[])
     for digit in (1, 4, 5):

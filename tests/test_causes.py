@@ -129,13 +129,13 @@ def test_a_refit_brings_read_outs_nearer_to_the_naked_single_s(norm, positions, 
     def stream(tokens, ids, at):
         return model.run_with_cache(tokens, position_ids=ids)[1]["resid_post", 1][:8, at]
 
-    wanted = torch.cat([stream(*run) for run in design.naked()], dim=1)[:, 2:]
+    wanted = torch.cat([stream(*run) for run in design.naked()], dim=1)
 
     def distance():
-        return (stream(design.tokens, design.ids, design.anchors[2:]) - wanted).norm()
+        return (stream(design.tokens, design.ids, design.readouts) - wanted).norm()
 
     before = distance()
-    assert len(Refitter(model, design).apply(model, range(3), True, 1.0)) == 14
+    assert Refitter(model, design).apply(model, range(3), 1.0) == 10
     assert distance() < 0.9 * before
 
 

@@ -38,7 +38,7 @@ def test_models(run):
     assert [entry["scores"] for entry in entries] == [
         m.provenance.scores for m in si.shipped_models()
     ]
-    assert run("models").out.count("digits-") == len(entries)
+    assert run("models").out.count(" fast-") == len(entries)
 
 
 def test_ask(run, tmp_path):
@@ -83,10 +83,11 @@ def test_evaluate_on_puzzles(run, tmp_path):
 def test_localise_takes_the_seed_that_fails_most(run, tmp_path):
     output = run("localise", "--twins", 2, "--json")
     report = json.loads(output.out)
+    newest = "digits-unpadded", si.RECIPES["fast"].name
     unpadded = [
         m.provenance
         for m in si.shipped_models()
-        if m.provenance.condition.name == "digits-unpadded"
+        if (m.provenance.condition.name, m.recipe) == newest
     ]
     worst = min(unpadded, key=lambda record: record.scores["held_out"]["whole_sequence"])
     assert report["model"]["seed"] == worst.seed

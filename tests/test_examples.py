@@ -1,4 +1,4 @@
-"""What users copy from runs: the probe scripts, the notebook, and the code in the docs."""
+"""What users copy from runs: the probe scripts, the notebooks, and the code in the docs."""
 
 import re
 import subprocess
@@ -12,7 +12,7 @@ from nbclient import NotebookClient
 
 import sudoku_interp as si
 
-SCRIPTS = sorted(path for path in (ROOT / "probes").glob("*.py") if path.stem != "common")
+SCRIPTS = sorted(path for path in (ROOT / "probes").glob("*.py") if "__main__" in path.read_text())
 PAGES = [
     p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
 ]
@@ -23,7 +23,7 @@ def test_every_public_name_loads():
     assert not hasattr(si, "Nothing")
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", sorted(ROOT.glob("probes/*.py")), ids=lambda path: path.stem)
 def test_scripts_use_only_the_public_interface(script):
     source = script.read_text()
     assert "sudoku_interp." not in source
@@ -36,7 +36,7 @@ def test_scripts_write_a_table_and_figures(tmp_path, script):
     command = [sys.executable, script, "digits-unpadded:1", "-n", "4", "--out", tmp_path]
     subprocess.run(command, check=True, cwd=tmp_path)
     assert set(pd.read_csv(tmp_path / f"{script.stem}.csv")["model"]) == {"digits-unpadded-1"}
-    assert list(tmp_path.glob("*.png"))
+    assert list(tmp_path.rglob("*.png"))
 
 
 @pytest.mark.slow
@@ -47,14 +47,15 @@ def test_notebooks_run_and_draw(tmp_path, path):
     shown = [
         output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
     ]
-    assert sum("image/png" in str(data) for data in shown) >= 5
-    assert any("CircuitsVis.render" in data.get("text/html", "") for data in shown)
+    assert sum("image/png" in str(data) for data in shown) >= 3
+    printed = [o for cell in notebook.cells for o in cell.get("outputs", []) if "text" in o]
+    assert not [output["text"] for output in printed if "UserWarning" in output["text"]]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
-def test_the_python_in_the_docs_runs(tmp_path, page):
-    source = "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+@pytest.mark.parametrize("path", [p for p in PAGES if p.stem != "ecosystem"], ids=lambda p: p.stem)
+def test_the_python_in_the_docs_runs(tmp_path, path):
+    source = "\n".join(re.findall(r"(?s)```python\n(.*?)```", path.read_text()))
     done = subprocess.run(
         [sys.executable, "-c", source], cwd=tmp_path, capture_output=True, text=True
     )

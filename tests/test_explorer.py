@@ -1,6 +1,3 @@
-import os
-import shutil
-
 import numpy as np
 import pytest
 from conftest import GRID, tiny_model
@@ -35,30 +32,6 @@ def test_bad_arguments_are_refused(model):
         si.explore("digits-padded", TWIN)
     with pytest.raises(si.InputError, match="one problem, not 2"):
         si.explore(model, si.hidden_singles(2))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not installed")
-    offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=offline)
-
-
-@pytest.fixture(params=["light", "dark"])
-def page(browser, request):
-    """Fails the test on any error or outside request. SCREENSHOTS names a folder for pictures."""
-    page, faults = browser.new_page(color_scheme=request.param), []
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on("request", lambda r: r.url.startswith(("file:", "data:")) or faults.append(r.url))
-    yield page
-    if folder := os.environ.get("SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{request.node.name}.png")
-    page.close()
-    assert faults == []
 
 
 def weight(page, selector):

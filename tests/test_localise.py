@@ -22,7 +22,7 @@ def load(shipped):
 
 @pytest.fixture(scope="module")
 def failing():
-    return load(most_failing("digits-unpadded"))
+    return load(most_failing("digits-unpadded", "fast-1"))
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +41,22 @@ def test_it_finds_the_failing_digit_and_measures_a_repair(failing, diagnosis):
     assert all(describe_component(part) in diagnosis.finding for part in repair["components"])
 
 
+def test_it_weighs_hypotheses_traces_a_circuit_and_tries_an_edit(diagnosis):
+    report, page = diagnosis.report, diagnosis.to_html()
+    rows = report["cases"][0]["hypotheses"]
+    assert [row["hypothesis"] for row in rows] == ["addressing", "transport", "matching", "context"]
+    assert report["circuit"]["faithfulness"]["value"] > 0.3
+    assert all(step["name"] in page for step in report["circuit"]["steps"])
+    assert all(f"\n{part}" in diagnosis.finding for part in ("Cause, digit", "Circuit:", "Edit:"))
+    before, after = (
+        scores["held_out"] for scores in (report["accuracy"], report["edit"]["accuracy"])
+    )
+    assert (after["whole_sequence"] > before["whole_sequence"]) == bool(report["edit"]["edits"])
+
+
+@pytest.mark.slow
 def test_the_finding_follows_the_model_when_its_heads_are_renumbered(diagnosis):
-    model = load(most_failing("digits-unpadded"))
+    model = load(most_failing("digits-unpadded", "fast-1"))
     for name, weight in model.named_parameters():
         if ".attn." in name and not name.endswith("b_O"):
             weight.data = weight.data.roll(1, dims=0)
@@ -73,7 +87,7 @@ def test_the_report_saves_loads_and_needs_no_network(tmp_path, diagnosis):
     assert not re.search(
         r"""(src|href)=["']?(https?:)?//""", re.sub(r"(?s)<script.*</script>", "", page)
     )
-    assert stored["format_version"] == 1
+    assert stored["format_version"] == 2
     assert si.Diagnosis.load(tmp_path).report["cases"] == diagnosis.report["cases"]
     with pytest.raises(InputError, match="already holds a report"):
         diagnosis.save(tmp_path)
@@ -104,7 +118,7 @@ def test_it_runs_what_applies_to_any_condition(tmp_path, name):
 @pytest.mark.parametrize("name", ["rows-simultaneous", "columns-hs-only"])
 def test_a_fall_on_rows_or_columns_with_no_gap_names_no_component(name, monkeypatch):
     """The model has learned every row and house; only its reported accuracy is made to fall."""
-    model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", seed=1)
+    model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", 1, recipe="fast-1")
     split = si.CONDITIONS[name].split
     model.provenance = replace(model.provenance, condition=si.CONDITIONS[name])
     accuracy, trained = Case.accuracy, replace(split.trained, digits=(1, 2, 3, 6))

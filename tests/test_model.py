@@ -80,7 +80,7 @@ def test_cached_generation_equals_uncached(norm, positions):
 
 
 def test_scoring_equals_generating_every_reply():
-    model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", seed=2)
+    model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", 2, recipe="fast-1")
     problems = si.hidden_singles(80, si.Scope(digits=(4, 5)))
     final, whole = mark_model(model, problems)
     replies = model.solve(problems)

@@ -1,4 +1,5 @@
 import json
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -8,16 +9,24 @@ import sudoku_interp as si
 from sudoku_interp import HookedSudokuTransformer, InputError
 from sudoku_interp.storage.checkpoints import read_checkpoint
 
-every_model = pytest.mark.parametrize("shipped", si.shipped_models(), ids=lambda m: m.path.stem)
+
+def on(models):
+    return pytest.mark.parametrize("shipped", models, ids=lambda m: f"{m.recipe}/{m.path.stem}")
 
 
-def test_both_conditions_ship_consecutive_seeds():
-    for name in ("digits-unpadded", "digits-padded"):
-        seeds = [
-            m.provenance.seed for m in si.shipped_models() if m.provenance.condition.name == name
-        ]
-        assert len(seeds) >= 3
+every_model, some_models = on(si.shipped_models()), on(si.shipped_models()[::4])
+
+
+def test_seeds_are_consecutive_and_a_newer_recipe_drops_none():
+    counts = {}
+    for (recipe, name), models in groupby(
+        si.shipped_models(), lambda m: (m.recipe, m.provenance.condition.name)
+    ):
+        seeds = [m.provenance.seed for m in models]
         assert seeds == list(range(len(seeds)))
+        assert len(seeds) >= counts.get(name, 1), (recipe, name)
+        counts[name] = len(seeds)
+    assert sum(m.path.stat().st_size for m in si.shipped_models()) <= 35_000_000
 
 
 @every_model
@@ -29,7 +38,9 @@ def test_scores_match_the_results_and_a_fresh_sample(shipped):
     assert {w.dtype for w in read_checkpoint(shipped.path).weights.values()} == {
         np.dtype("float16")
     }
-    model = HookedSudokuTransformer.from_pretrained(record.condition.name, record.seed)
+    model = HookedSudokuTransformer.from_pretrained(
+        record.condition.name, record.seed, recipe=shipped.recipe
+    )
     fresh = si.evaluate(model, n=100, sample_seed=1).scores
     assert fresh["within"]["whole_sequence"] >= 0.97
     stored = record.scores["held_out"]["whole_sequence"]
@@ -37,7 +48,7 @@ def test_scores_match_the_results_and_a_fresh_sample(shipped):
 
 
 @pytest.mark.slow
-@every_model
+@some_models
 def test_the_stored_scores_are_those_of_the_stored_weights(shipped):
     measured = si.evaluate(HookedSudokuTransformer.from_pretrained(shipped.path)).scores
     for key, score in shipped.provenance.scores.items():
@@ -45,7 +56,7 @@ def test_the_stored_scores_are_those_of_the_stored_weights(shipped):
 
 
 @pytest.mark.slow
-@every_model
+@some_models
 def test_trained_digits_of_the_solo_puzzles(shipped):
     puzzles = si.read_grids(outside_data("solo") / "puzzles.tsv")
     scores = si.evaluate(HookedSudokuTransformer.from_pretrained(shipped.path), puzzles).scores

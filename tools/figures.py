@@ -80,10 +80,10 @@ def figure_2() -> Figure:
     """The model that fails most, on the problem whose loss of attention is the median one."""
     shipped = most_failing("digits-unpadded")
     model = si.HookedSudokuTransformer.from_pretrained(shipped.path, device="cpu")
-    split, twins = shipped.provenance.condition.split, si.make_twins(101, line=None)
+    split = shipped.provenance.condition.split
+    twins = si.make_twins(101, split.trained, line=None)
     trained, held_out = (
-        si.attention_patterns(model, twins.with_digit(digit))
-        for digit in (split.trained.digits[0], split.values[0])
+        si.attention_patterns(model, side) for side in (twins, twins.with_digit(split.values[0]))
     )
     layer = trained.blocker_layer
     lost = trained.on_blockers(layer) - held_out.on_blockers(layer)

@@ -95,20 +95,34 @@ def pilots() -> None:
     pd.DataFrame(rows).to_csv(RESULTS / "pilots.csv", index=False)
 
 
-def solo(puzzles: Path) -> None:
+def on_puzzles(paths: dict[str, Path], puzzles: Path) -> pd.DataFrame:
     grids, frames = si.read_grids(puzzles), []
-    for shipped in si.shipped_models():
-        model = si.HookedSudokuTransformer.from_pretrained(shipped.path, device="cpu")
+    for name, path in paths.items():
+        model = si.HookedSudokuTransformer.from_pretrained(path, device="cpu")
         frame = si.evaluate(model, grids).to_frame()
-        frame.insert(0, "model", shipped.path.stem)
-        frames.append(frame)
-    pd.concat(frames).to_csv(RESULTS / "solo.csv", index=False, float_format="%.4f")
+        frame.insert(0, "model", name)
+        frames.append(frame[~frame["part"].str.startswith("digit")])
+    return pd.concat(frames)
+
+
+def solo(puzzles: Path) -> None:
+    paths = {f"{each.recipe}/{each.path.stem}": each.path for each in si.shipped_models()}
+    on_puzzles(paths, puzzles).to_csv(RESULTS / "solo.csv", index=False, float_format="%.4f")
+
+
+def repaired(puzzles: Path) -> None:
+    """The edited models that sweeps/cause.toml left."""
+    found = sorted(RESULTS.glob("cause/runs/mend.measure-*/after.safetensors"))
+    if not found:
+        sys.exit("there is no edited model in results/cause/runs; run sweeps/cause.toml afresh.")
+    paths = {path.parent.name.partition("-")[2]: path for path in found}
+    table = on_puzzles(paths, puzzles)
+    table.to_csv(RESULTS / "solo-repaired.csv", index=False, float_format="%.4f")
 
 
 def localise(puzzles: Path) -> None:
     """Run the command itself, so that its time includes imports and the report."""
-    jobs = {shipped.path.stem: [str(shipped.path)] for shipped in si.shipped_models()}
-    jobs |= {"default": [], "default-solo": ["--puzzles", str(puzzles)]}
+    jobs = {"default": [], "default-solo": ["--puzzles", str(puzzles)]}
     seconds = {}
     for name, arguments in jobs.items():
         with TemporaryDirectory() as out:
@@ -122,20 +136,21 @@ def localise(puzzles: Path) -> None:
             results["figure-2"].plot(results["attention"].blocker_layer).savefig(
                 ROOT / "docs" / "figure-2.png", dpi=110
             )
-        else:
-            (RESULTS / "localise").mkdir(exist_ok=True)
-            (RESULTS / "localise" / f"{name}.json").write_text(flat_json(diagnosis.report) + "\n")
+        (RESULTS / "localise").mkdir(exist_ok=True)
+        (RESULTS / "localise" / f"{name}.json").write_text(flat_json(diagnosis.report) + "\n")
     write("localise/seconds.json", {**hardware(), "seconds": seconds})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["data", "updates", "pilots", "solo", "localise"])
-    parser.add_argument("--puzzles", type=Path, help="the Solo puzzles, for solo and localise")
+    parser.add_argument(
+        "part", choices=["data", "updates", "pilots", "solo", "repaired", "localise"]
+    )
+    parser.add_argument("--puzzles", type=Path, help="the Solo puzzles, for the last three parts")
     args = parser.parse_args()
     if args.part in ("data", "updates", "pilots"):
         {"data": data, "updates": updates, "pilots": pilots}[args.part]()
     elif args.puzzles is None:
         parser.error(f"{args.part} needs --puzzles")
     else:
-        {"solo": solo, "localise": localise}[args.part](args.puzzles)
+        {"solo": solo, "repaired": repaired, "localise": localise}[args.part](args.puzzles)

@@ -10,6 +10,7 @@ from sudoku_interp.interp.sites import Site
 from sudoku_interp.views import style
 
 _PANELS = {"z": "heads and MLPs", "mlp_out": "heads and MLPs", "q": "Q", "k": "K", "v": "V"}
+_MOST_UNITS = 15
 
 
 def plot_patching(result: PatchResult, kinds: tuple[str, ...] | None = None) -> Figure:
@@ -39,10 +40,16 @@ def plot_patching(result: PatchResult, kinds: tuple[str, ...] | None = None) -> 
     limit = (
         max(limit, np.abs(result.effect.mean(axis=-1)).max()) if result.leakage is None else limit
     )
+    strength = np.abs([values for _, values in rows]).max(axis=0)
+    cut = {title: _strongest(sites, indices, strength) for title, indices in panels.items()}
+    panels = {
+        title if len(kept) == len(panels[title]) else f"{title}\n(top {_MOST_UNITS})": kept
+        for title, kept in cut.items()
+    }
     n_roles = len({site.role for site in sites})
     n_units = max(len({sites[i].unit for i in indices}) for indices in panels.values())
     # Placed by hand, in inches: automatic layout takes seconds over this many labels.
-    left, right, top, bottom, gutter = 1.1, 1.0, 0.35, 0.95, 0.58
+    left, right, top, bottom, gutter = 1.1, 1.0, 0.5, 0.95, 0.58
     across, down = 0.17 * max(n_roles, 6), 0.15 * max(n_units, 10)
     width = left + right + len(panels) * (across + gutter) - gutter
     height = top + bottom + len(rows) * (down + 0.12) - 0.12
@@ -85,6 +92,13 @@ def plot_paths(result: PathResult) -> Figure:
     axes.set_title(f"Change in {result.metric} ({result.method})", size=10, parse_math=False)
     figure.colorbar(image, ax=axes, pad=0.01)
     return figure
+
+
+def _strongest(sites: list[Site], indices: list[int], strength: np.ndarray) -> list[int]:
+    """The sites of the heads and MLPs with the largest effects anywhere, in their own order."""
+    ranked = dict.fromkeys(sites[i].unit for i in sorted(indices, key=lambda i: -strength[i]))
+    shown = list(ranked)[:_MOST_UNITS]
+    return [index for index in indices if sites[index].unit in shown]
 
 
 def _table(sites: list[Site], values: np.ndarray) -> tuple[np.ndarray, list[str], list[str]]:

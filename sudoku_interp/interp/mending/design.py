@@ -15,17 +15,8 @@ from sudoku_interp.model.scoring import scoring_ids
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks import generate
 from sudoku_interp.tasks.batch import Problems
-from sudoku_interp.tasks.formats import HIDDEN_SINGLE, N_LINES, Format
+from sudoku_interp.tasks.formats import HIDDEN_SINGLE, N_LINES
 from sudoku_interp.tasks.vocabulary import MAX_TEXT
-
-#: How many of `anchors` lie in the prompt.
-IN_PROMPT = 2
-
-
-def anchors(form: Format) -> Int[np.ndarray, "2+lines"]:
-    """What Hidden and Naked Singles share: the candidate, the question and the read-outs."""
-    prompt = [form.position(role) for role in ("candidate", "question")]
-    return N_CELLS + np.array([*prompt, *form.line_positions("readout")])
 
 
 class Design:
@@ -44,10 +35,8 @@ class Design:
         sets = [
             self.held_out,
             trained,
-            generate.full_houses(max(2, n // 8), seed=rng, pool="validation"),
-            generate.naked_singles(
-                max(2, n // 4), lines=lines, layout=layout, seed=rng, pool="validation"
-            ),
+            generate.full_houses(n // 2, seed=rng, pool="validation"),
+            generate.naked_singles(n // 2, lines=lines, layout=layout, seed=rng, pool="validation"),
         ]
         self.tokens = model.to_tokens(sets)  # type: ignore[arg-type]
 
@@ -61,15 +50,16 @@ class Design:
         ends = np.repeat([N_CELLS + len(s.format) - 1 for s in sets], list(map(len, sets)))
         #: Tokens that anything depends on.
         self.counts = np.arange(self.tokens.shape[1]) < ends[:, None]
-        self.anchors = anchors(HIDDEN_SINGLE)
+        self.readouts = N_CELLS + HIDDEN_SINGLE.line_positions("readout")
+        self.naked_rows = np.arange(len(self.tokens))[-len(sets[-1]) :]
 
         ids = scoring_ids(model, len(self.tokens) - n)
         self.ids = torch.cat([ids[:n], ids]).to(self.device)
 
-    def naked(self) -> Iterator[tuple[Tensor, Tensor, Int[np.ndarray, "anchor"]]]:
-        """Tokens and ids of Naked Singles that mirror the held-out rows, and where to read them.
+    def naked(self) -> Iterator[tuple[Tensor, Tensor, Int[np.ndarray, "line"]]]:
+        """Tokens and ids of Naked Singles that mirror the held-out rows, and their read-outs.
 
-        In turn they give every anchor once. A model of one-line Naked Singles needs five runs.
+        In turn they give every line once. A model of one-line Naked Singles needs five runs.
         """
         lines, done = self.condition.naked_lines, 0
         while done < N_LINES:
@@ -77,6 +67,6 @@ class Design:
             window: Problems = replace(
                 self.held_out, cells=self.held_out.cells[:, first : first + lines]
             ).as_naked_singles(self.condition.naked_layout)
-            at = anchors(window.format)[IN_PROMPT + done - first if done else 0 :]
+            at = N_CELLS + window.format.line_positions("readout")[done - first :]
             yield send(window.tokens, self.device), self.ids[: self.n, : len(window.format)], at
             done = first + lines

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sudoku_interp.interp.hooks import Change, changing
-from sudoku_interp.interp.mending.design import IN_PROMPT, Design
+from sudoku_interp.interp.mending.design import Design
 from sudoku_interp.model.block import Block
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
@@ -23,13 +23,10 @@ from sudoku_interp.sudoku.geometry import N_CELLS
 #: Each matrix's input, its output, and the stream that this is added to.
 _MATRICES = {
     "attn.W_Q": ("hook_resid_pre", "attn.hook_q", None),
-    "attn.W_K": ("hook_resid_pre", "attn.hook_k", None),
-    "attn.W_V": ("hook_resid_pre", "attn.hook_v", None),
     "attn.W_O": ("attn.hook_z", "hook_attn_out", "hook_resid_pre"),
     "mlp.W_in": ("hook_resid_mid", "mlp.hook_pre", None),
     "mlp.W_out": ("mlp.hook_post", "hook_mlp_out", "hook_resid_mid"),
 }
-_READ_BY_OTHERS = ("attn.W_K", "attn.W_V")
 #: Weights in the regression: a token that is to change, and the held-out rows' other tokens.
 _MOVED, _BESIDE = 10.0, 0.3
 _RIDGE, _CELL_STRIDE = 1e-4, 3
@@ -58,7 +55,10 @@ def _walk(model: HookedSudokuTransformer, tokens: Tensor, ids: Tensor, visit: Vi
     for layer, block in model.each_block():
         for source in {source for source, _, _ in _MATRICES.values()}:
             changes.append((f"blocks.{layer}.{source}", partial(note, source)))
-        for name, (_, output, _) in _MATRICES.items():
+        for name, (_, output, stream) in _MATRICES.items():
+            # The first layer's inputs are little but embeddings, which cannot tell the tasks apart.
+            if layer == 0 and stream is None:
+                continue
             changes.append((f"blocks.{layer}.{output}", partial(meet, layer, block, name)))
     with changing(model, changes):
         model(tokens, ids)
@@ -91,65 +91,47 @@ class Refitter:
         row, position = np.indices(design.counts.shape)
         #: Cells are many and alike, so only some take part.
         self.used = design.counts & ((position >= N_CELLS) | ((row + position) % _CELL_STRIDE == 0))
-        self.own: dict[tuple[int, str], Tensor] = {}
-        self.naked: dict[tuple[int, str], list[Tensor]] = {}
+        self.moved = (row < design.n) & np.isin(position, design.readouts)
+        self.targets: dict[tuple[int, str], Tensor] = {}
+        naked: dict[tuple[int, str], list[Tensor]] = {}
 
         def keep(layer: int, name: str, _: Values, y: Values) -> None:
-            if self._is_final(layer, name):
+            if layer == self.last:
                 # Nothing but the next word depends on these, and no word depends on the digit.
                 y = torch.cat([y[design.n : 2 * design.n], y[design.n :]])
-            if self._is_editable(layer, name):
-                self.own[layer, name] = y[send(self.used, y.device)]
+            self.targets[layer, name] = y[send(self.used, y.device)]
 
         def keep_naked(at: list[int], layer: int, name: str, _: Values, y: Values) -> None:
-            self.naked.setdefault((layer, name), []).append(y[:, at])
+            naked.setdefault((layer, name), []).append(y[:, at])
 
         _walk(model, design.tokens, design.ids, keep)
         for tokens, ids, at in design.naked():
             _walk(model, tokens, ids, partial(keep_naked, at.tolist()))
+        for key, target in self.targets.items():
+            target[send(self.moved[self.used], model.device)] = torch.cat(naked[key], 1).flatten(
+                0, 1
+            )
 
-    def _is_final(self, layer: int, name: str) -> bool:
-        return layer == self.last and name not in _READ_BY_OTHERS
-
-    @staticmethod
-    def _is_editable(layer: int, name: str) -> bool:
-        """The first layer's inputs are mere embeddings, which cannot tell the tasks apart."""
-        return layer > 0 or _MATRICES[name][2] is not None
-
-    def _weights(self, moved: np.ndarray, is_final: bool, care: float) -> np.ndarray:
-        design = self.design
+    def _weights(self, layer: int, care: float) -> Float[np.ndarray, "used"]:
+        design, is_last = self.design, layer == self.last
         weights = np.where(design.answers, care, 1.0)
-        weights[: design.n, N_CELLS:] = 1 if is_final else _BESIDE
-        weights[moved] = _MOVED
-        return (weights * (design.writes | (not is_final)))[self.used].astype(np.float32)
+        weights[: design.n, N_CELLS:] = 1 if is_last else _BESIDE
+        weights[self.moved] = _MOVED
+        return (weights * (design.writes | (not is_last)))[self.used]
 
     @torch.no_grad()
-    def apply(
-        self, model: HookedSudokuTransformer, layers: Collection[int], prompt: bool, care: float
-    ) -> list[str]:
-        """Edit `model` in place, and name the matrices that changed.
-
-        `prompt` moves the candidate and the question too. `care` weighs the answers to be kept.
-        """
-        design, edited, blocks = self.design, [], dict(model.each_block())
-        used = send(self.used, model.device)
+    def apply(self, model: HookedSudokuTransformer, layers: Collection[int], care: float) -> int:
+        """Edit `model` in place, and count the matrices. `care` weighs the answers to be kept."""
+        edited, blocks, used = [], dict(model.each_block()), send(self.used, model.device)
 
         def visit(layer: int, name: str, x: Values, y: Values) -> Values | None:
-            is_wanted = layer in layers and (prompt or name not in _READ_BY_OTHERS)
-            if not is_wanted or not self._is_editable(layer, name):
+            if layer not in layers:
                 return None
-            is_final = self._is_final(layer, name)
-            first = 0 if prompt and not is_final else IN_PROMPT
-            moved = np.zeros_like(self.used)
-            moved[: design.n, design.anchors[first:]] = True
-            target = self.own[layer, name].clone()
-            naked = torch.cat(self.naked[layer, name], dim=1)[:, first:]
-            target[send(moved[self.used], model.device)] = naked.flatten(0, 1)
-            weights = send(self._weights(moved, is_final, care), model.device).to(x.dtype)
-            change = _regress(x[used], target - y[used], weights)
+            weights = send(self._weights(layer, care), model.device).to(x.dtype)
+            change = _regress(x[used], self.targets[layer, name] - y[used], weights)
             _add(blocks[layer], name, change)
-            edited.append(f"blocks.{layer}.{name}")
+            edited.append(name)
             return x @ change[:-1] + change[-1]
 
-        _walk(model, design.tokens, design.ids, visit)
-        return edited
+        _walk(model, self.design.tokens, self.design.ids, visit)
+        return len(edited)

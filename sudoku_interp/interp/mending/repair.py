@@ -8,18 +8,20 @@ import numpy as np
 
 from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.interp.evaluation import condition_of
-from sudoku_interp.interp.mending.aim import aim_heads
+from sudoku_interp.interp.mending.aim import aim_head, heads_to_aim
 from sudoku_interp.interp.mending.design import Design
 from sudoku_interp.interp.mending.refit import Refitter
 from sudoku_interp.model.generation import writes_correctly
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.scoring import HELD_OUT, WITHIN, generated_sets, scoring_ids
 
-#: What an edit may cost any trained task, on the problems that choose it. It lies under one point
-#: because the best of several edits does a little worse on fresh problems.
-MOST_LOSS = 0.006
-#: From the boldest edit to the most careful. The search starts at the second.
-_CARES = (10.0, 30.0, 100.0, 300.0, 1000.0)
+#: What an edit may cost each trained task, on the problems that choose it. For Hidden Singles that
+#: is under one point, because the best of several edits does a little worse on fresh problems.
+MOST_LOSS = {"full_house": 0.025, "naked_single": 0.025, WITHIN: 0.007}
+#: From the boldest edit to the most careful.
+_CARES = (25.0, 60.0, 150.0, 600.0)
+#: An aimed head gets these shares of the attention that it gives the digit in a Naked Single.
+_AIMS = (0.5, 1.0)
 _MOST_PUZZLES = 2048
 
 
@@ -39,56 +41,53 @@ class _Trial:
     model: HookedSudokuTransformer
     edits: list[str]
     held_out: float
-    loss: float
-
-    @property
-    def is_safe(self) -> bool:
-        return self.loss <= MOST_LOSS
 
 
 class _Search:
     def __init__(
         self, model: HookedSudokuTransformer, layers: list[int], n: int, seed: int
     ) -> None:
-        self.layers, self.start = layers, model._copy()
+        self.model, self.layers = model._copy(), layers
         sets = generated_sets(condition_of(model), 4 * n, seed, pool="validation")
         sizes = {WITHIN: 4 * n, HELD_OUT: 2 * n}
         self.sets = {name: problems[: sizes.get(name, n)] for name, problems in sets.items()}
-        self.before = self.accuracy(self.start)
-        design = Design(self.start, n, np.random.default_rng((seed, 13)))
-        self.refitter = Refitter(self.start, design)
-        self.aimed = aim_heads(self.start, design) if 0 in layers else []
+        self.before = {name: self.accuracy(self.model, name) for name in self.sets}
+        self.design = Design(self.model, n, np.random.default_rng((seed, 13)))
+        self.refitter = Refitter(self.model, self.design)
 
-    def accuracy(self, model: HookedSudokuTransformer) -> dict[str, float]:
-        return {
-            name: float(writes_correctly(model, some, scoring_ids(model, len(some))).mean())
-            for name, some in self.sets.items()
-        }
+    def accuracy(self, model: HookedSudokuTransformer, name: str) -> float:
+        some = self.sets[name]
+        return float(writes_correctly(model, some, scoring_ids(model, len(some))).mean())
 
-    def trial(self, prompt: bool, care: float) -> _Trial:
-        model = self.start._copy()
-        matrices = self.refitter.apply(model, self.layers, prompt, care)
-        tokens = "candidate, question and read-outs" if prompt else "read-outs"
-        edits = [f"aimed L0H{head} at the candidate" for head in self.aimed]
-        edits.append(f"refitted {len(matrices)} matrices to the Naked Single's {tokens}")
-        after = self.accuracy(model)
-        loss = max(self.before[name] - after[name] for name in after if name != HELD_OUT)
-        return _Trial(model, edits, after[HELD_OUT], loss)
+    def trial(self, start: HookedSudokuTransformer, heads: list[int], care: float) -> _Trial | None:
+        """None if the edit costs a trained task too much."""
+        model = start._copy()
+        count = self.refitter.apply(model, self.layers, care)
+        for name, most in MOST_LOSS.items():
+            if self.before[name] - self.accuracy(model, name) > most:
+                return None
+        edits = [f"aimed L0H{head} at the candidate" for head in heads]
+        edits.append(f"refitted {count} matrices to the Naked Single's read-outs")
+        return _Trial(model, edits, self.accuracy(model, HELD_OUT))
 
     def best(self) -> _Trial | None:
-        tried = {prompt: self.trial(prompt, _CARES[1]) for prompt in (False, True)}
-        # A point lost within distribution costs about four held out to win back.
-        prompt = max(tried, key=lambda key: tried[key].held_out - 4 * tried[key].loss)
-        trials = [tried[not prompt], tried[prompt]]
-        if trials[-1].is_safe:
-            trials.append(self.trial(prompt, _CARES[0]))
-        else:
-            for care in _CARES[2:]:
-                trials.append(self.trial(prompt, care))
-                if trials[-1].is_safe:
-                    break
-        useful = [t for t in trials if t.is_safe and t.held_out > self.before[HELD_OUT]]
+        """For each strength of aim, the boldest safe edit; and of those the best."""
+        heads = heads_to_aim(self.model, self.design) if 0 in self.layers else []
+        found = []
+        for strength in _AIMS if heads else ():
+            start = self.model._copy()
+            for head, share in heads:
+                aim_head(start, self.design, head, strength * share)
+            found.append(self.boldest(start, [head for head, _ in heads]))
+            if found[-1] is None:
+                break
+        if not any(found):
+            found.append(self.boldest(self.model, []))
+        useful = [trial for trial in found if trial and trial.held_out > self.before[HELD_OUT]]
         return max(useful, key=lambda trial: trial.held_out, default=None)
+
+    def boldest(self, start: HookedSudokuTransformer, heads: list[int]) -> _Trial | None:
+        return next(filter(None, (self.trial(start, heads, care) for care in _CARES)), None)
 
 
 def best_edit(
