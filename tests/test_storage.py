@@ -179,12 +179,22 @@ def test_a_stored_sweep_is_still_finished(tmp_path, version):
         ("probe", si.ProbeResult, 3),
         ("exploration", si.Exploration, 6),
         ("circuit", si.CircuitResult, 4),
+        ("contexts", si.ContextResult, 8),
+        ("matches", si.MatchResult, 12),
+        ("split", si.SplitResult, 6),
     ],
 )
 def test_version_1_results_open_and_draw(name, kind, rows):
     result = kind.load(STORED / "results" / f"{name}.safetensors")
     assert len(result.to_frame()) == rows
     assert len(result._repr_html_()) > 1000
+
+
+def test_a_version_2_report_opens_with_its_hypotheses_circuit_and_edit():
+    diagnosis = si.Diagnosis.load(STORED.parent / "version-2" / "report")
+    assert len(diagnosis.results["hypotheses-digit-5"].to_frame()) == 4
+    page = diagnosis.to_html()
+    assert all(title in page for title in ("Hypotheses", "The circuit", "An edit of the weights"))
 
 
 def test_a_version_1_report_opens_with_every_kind_of_result():
