@@ -121,22 +121,40 @@ def test_impossible_requests_are_refused(model, call, message):
 
 
 @every_architecture
-@pytest.mark.parametrize("lines", [1, 2, 5])
-def test_a_refit_brings_read_outs_nearer_to_the_naked_single_s(norm, positions, lines):
+@pytest.mark.parametrize(("lines", "prompt"), [(1, False), (2, True), (5, False)])
+def test_a_refit_moves_toward_the_naked_single_plus_the_offset(norm, positions, lines, prompt):
     model = with_condition(tiny_model(norm, positions), naked_lines=lines)
     design = Design(model, 8, np.random.default_rng(0))
 
     def stream(tokens, ids, at):
-        return model.run_with_cache(tokens, position_ids=ids)[1]["resid_post", 1][:8, at]
+        return model.run_with_cache(tokens, position_ids=ids)[1]["resid_post", 1][:, at]
 
-    wanted = torch.cat([stream(*run) for run in design.naked()], dim=1)
+    def naked(hidden):
+        return torch.cat([stream(*run) for run in design.naked(hidden)], dim=1)
+
+    def own():
+        return stream(design.tokens, design.ids, np.r_[design.prompt, design.readouts])
+
+    wanted = naked(design.held_out) + (own()[8:16] - naked(design.trained)).mean(dim=0)
 
     def distance():
-        return (stream(design.tokens, design.ids, design.readouts) - wanted).norm()
+        return (own()[:8] - wanted)[:, slice(2) if prompt else slice(2, None)].norm()
 
     before = distance()
-    assert Refitter(model, design).apply(model, range(3), 1.0) == 10
+    assert Refitter(model, design).apply(model, range(3), 1.0, prompt) == 10
     assert distance() < 0.9 * before
+
+
+def test_a_second_fit_stresses_the_answers_that_the_first_turned(model):
+    design = Design(with_condition(model), 8, np.random.default_rng(0))
+    with torch.no_grad():
+        model.W_U.mul_(1000)
+        contrary = model._copy()
+        contrary.W_U.neg_()
+    refitter = Refitter(model, design)
+    same, turned = (refitter.emphasis(each) for each in (model, contrary))
+    assert (turned[~design.answers] == 1).all()
+    assert np.median(same[8:][design.answers[8:]]) < 1 < np.median(turned[8:][design.answers[8:]])
 
 
 def test_a_model_that_no_edit_helps_comes_back_whole_with_a_warning(model):

@@ -134,7 +134,7 @@ def _ranked(
             loss = (kept - wanted).abs().mean() / whole.mean() + _PRICE * odds.sigmoid().sum()
             (odds.grad,) = torch.autograd.grad(loss, odds)
         optimiser.step()
-    return np.where(gated.possible, odds.detach().cpu().numpy(), -np.inf)
+    return odds.detach().cpu().numpy()
 
 
 def _smallest(gated: _Gated, odds: Float[np.ndarray, "layer role unit"], needed: float) -> Kept:
@@ -183,7 +183,10 @@ def trace_circuit(
         raise NoTwinsError(
             f"the twin difference is {whole:.1f} logits here, so there is no circuit to trace."
         )
-    kept = _smallest(chooser, _ranked(model, twins, steps, rng), keep * whole)
+    # A role that no fresh twin has, such as earlier lines at the first line, cannot be confirmed.
+    chooser.possible &= judge.possible
+    odds = np.where(chooser.possible, _ranked(model, twins, steps, rng), -np.inf)
+    kept = _smallest(chooser, odds, keep * whole)
     places = [tuple(map(int, place)) for place in np.argwhere(kept)]
     sites = [chooser.site(*place) for place in places]
     without = [kept.copy() for _ in places]

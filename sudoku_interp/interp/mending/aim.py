@@ -63,7 +63,7 @@ def _attention(
 @torch.no_grad()
 def heads_to_aim(model: HookedSudokuTransformer, design: Design) -> list[tuple[int, float]]:
     """Heads that read the digit in Naked Singles only, with their attention there, most first."""
-    few, (tokens, ids, _) = min(_ROWS, design.n), next(design.naked())
+    few, (tokens, ids, _) = min(_ROWS, design.n), next(design.naked(design.held_out))
     form = naked_single_format(design.condition.naked_lines, design.condition.naked_layout)
     in_naked = _attention(model, tokens[:few], ids[:few], form).tolist()
     in_hidden = _attention(model, design.tokens[:few], design.ids[:few], HIDDEN_SINGLE).tolist()

@@ -10,7 +10,7 @@ from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.interp.evaluation import condition_of
 from sudoku_interp.interp.mending.aim import aim_head, heads_to_aim
 from sudoku_interp.interp.mending.design import Design
-from sudoku_interp.interp.mending.refit import Refitter
+from sudoku_interp.interp.mending.refit import Refitter, Weights
 from sudoku_interp.model.generation import writes_correctly
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.scoring import HELD_OUT, WITHIN, generated_sets, scoring_ids
@@ -19,9 +19,9 @@ from sudoku_interp.model.scoring import HELD_OUT, WITHIN, generated_sets, scorin
 #: is under one point, because the best of several edits does a little worse on fresh problems.
 MOST_LOSS = {"full_house": 0.025, "naked_single": 0.025, WITHIN: 0.007}
 #: From the boldest edit to the most careful.
-_CARES = (25.0, 60.0, 150.0, 600.0)
-#: An aimed head gets these shares of the attention that it gives the digit in a Naked Single.
-_AIMS = (0.5, 1.0)
+_CARES, _DRAFT_CARE = (20.0, 50.0, 150.0, 600.0), 10.0
+#: An aimed head gets this share of the attention that it gives the digit in a Naked Single.
+_AIM = 0.5
 _MOST_PUZZLES = 2048
 
 
@@ -37,7 +37,16 @@ def why_not_repair(model: HookedSudokuTransformer) -> str | None:
 
 
 @dataclass(frozen=True)
+class _Plan:
+    #: The model once these first-layer heads are aimed.
+    start: HookedSudokuTransformer
+    heads: list[int]
+    prompt: bool = False
+
+
+@dataclass(frozen=True)
 class _Trial:
+    plan: _Plan
     model: HookedSudokuTransformer
     edits: list[str]
     held_out: float
@@ -59,35 +68,44 @@ class _Search:
         some = self.sets[name]
         return float(writes_correctly(model, some, scoring_ids(model, len(some))).mean())
 
-    def trial(self, start: HookedSudokuTransformer, heads: list[int], care: float) -> _Trial | None:
-        """None if the edit costs a trained task too much."""
-        model = start._copy()
-        count = self.refitter.apply(model, self.layers, care)
-        for name, most in MOST_LOSS.items():
-            if self.before[name] - self.accuracy(model, name) > most:
-                return None
-        edits = [f"aimed L0H{head} at the candidate" for head in heads]
-        edits.append(f"refitted {count} matrices to the Naked Single's read-outs")
-        return _Trial(model, edits, self.accuracy(model, HELD_OUT))
+    def fit(self, plan: _Plan, care: float, emphasis: Weights | float = 1.0) -> _Trial:
+        model = plan.start._copy()
+        count = self.refitter.apply(model, self.layers, care, plan.prompt, emphasis)
+        edits = [f"aimed L0H{head} at the candidate" for head in plan.heads]
+        places = "prompt and read-outs" if plan.prompt else "read-outs"
+        edits.append(f"refitted {count} matrices to the Naked Single's {places}")
+        return _Trial(plan, model, edits, self.accuracy(model, HELD_OUT))
+
+    def is_safe(self, trial: _Trial) -> bool:
+        return all(
+            self.before[name] - self.accuracy(trial.model, name) <= most
+            for name, most in MOST_LOSS.items()
+        )
+
+    def drafts(self) -> list[_Trial]:
+        """Best first: a fit without aiming, one with, and the better of them with the prompt."""
+        plans = [_Plan(self.model, [])]
+        if heads := heads_to_aim(self.model, self.design) if 0 in self.layers else []:
+            plans.append(_Plan(self.model._copy(), [head for head, _ in heads]))
+            for head, share in heads:
+                aim_head(plans[-1].start, self.design, head, _AIM * share)
+        drafts = [self.fit(plan, _DRAFT_CARE) for plan in plans]
+        if min(self.layers) < self.refitter.last:
+            better = max(drafts, key=lambda draft: draft.held_out)
+            drafts.append(self.fit(replace(better.plan, prompt=True), _DRAFT_CARE))
+        return sorted(drafts, key=lambda draft: -draft.held_out)
 
     def best(self) -> _Trial | None:
-        """For each strength of aim, the boldest safe edit; and of those the best."""
-        heads = heads_to_aim(self.model, self.design) if 0 in self.layers else []
-        found = []
-        for strength in _AIMS if heads else ():
-            start = self.model._copy()
-            for head, share in heads:
-                aim_head(start, self.design, head, strength * share)
-            found.append(self.boldest(start, [head for head, _ in heads]))
-            if found[-1] is None:
-                break
-        if not any(found):
-            found.append(self.boldest(self.model, []))
-        useful = [trial for trial in found if trial and trial.held_out > self.before[HELD_OUT]]
-        return max(useful, key=lambda trial: trial.held_out, default=None)
-
-    def boldest(self, start: HookedSudokuTransformer, heads: list[int]) -> _Trial | None:
-        return next(filter(None, (self.trial(start, heads, care) for care in _CARES)), None)
+        """The boldest safe second fit, of the best draft that has one."""
+        for draft in self.drafts():
+            emphasis = self.refitter.emphasis(draft.model)
+            for care in _CARES:
+                trial = self.fit(draft.plan, care, emphasis)
+                if trial.held_out <= self.before[HELD_OUT]:
+                    break
+                if self.is_safe(trial):
+                    return trial
+        return None
 
 
 def best_edit(
