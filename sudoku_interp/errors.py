@@ -13,7 +13,8 @@ def unknown(what: str, value: object, choices: Iterable[object]) -> InputError:
     """An error for a name that is not among `choices`, suggesting the nearest one."""
     names = [str(choice) for choice in choices]
     message = f"unknown {what} {value!r}."
-    if nearest := get_close_matches(str(value), names, n=1, cutoff=0.5):
+    begun = [name for name in names if str(value) and name.startswith(str(value))]
+    if nearest := sorted(begun, key=len) or get_close_matches(str(value), names, n=1, cutoff=0.5):
         message += f" Did you mean {nearest[0]!r}?"
     if len(names) <= 40:
         message += f" Choose from: {', '.join(names)}."

@@ -21,7 +21,7 @@ PAIRS = si.Pairs(TWINS.blocked.rotate(1), TWINS.free)
 
 @pytest.fixture(scope="module")
 def on_gpu():
-    return si.HookedSudokuTransformer.from_pretrained("digits-unpadded")
+    return si.HookedSudokuTransformer.from_pretrained("digits-unpadded", recipe="fast-1")
 
 
 def test_cuda_is_the_default_and_writes_what_the_cpu_does(trained, on_gpu):
@@ -38,10 +38,22 @@ def test_cuda_is_the_default_and_writes_what_the_cpu_does(trained, on_gpu):
         lambda model: si.patch_paths(model, PAIRS).effect,
         lambda model: si.attribute_paths(model, PAIRS).effect,
         lambda model: si.digit_rotation(model, TWINS.blocked).ablated_margin,
+        lambda model: si.force_attention(model, TWINS.with_digit(5), "candidate").effect,
+        lambda model: si.split_attention(model, TWINS).attention,
+        lambda model: si.match_digits(model, TWINS).preference,
+        lambda model: si.cross_contexts(model, TWINS, [1]).to_frame()["twin_difference"],
+        lambda model: si.trace_circuit(model, TWINS, TWINS, steps=2).whole,
     ],
 )
 def test_probes_agree_with_the_cpu(trained, on_gpu, probe):
     assert_allclose(probe(on_gpu), probe(trained), atol=1e-2)
+
+
+def test_a_repair_stays_on_the_device():
+    model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", seed=3, recipe="fast-2")
+    repaired = si.repair(model, n=128)
+    assert repaired.device.type == "cuda"
+    assert si.evaluate(repaired, n=200).scores["held_out"]["whole_sequence"] > 0.7
 
 
 def test_a_sweep_never_synchronises(on_gpu):
