@@ -45,7 +45,7 @@ def fine_tune(
     *,
     steps: int = 100,
     weights: str | Sequence[str] = "*",
-    rate: float = 1e-3,
+    rate: float = 2e-4,
     batch_size: int = 16,
     rehearse: bool = True,
     seed: int = 0,
