@@ -93,7 +93,7 @@ def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
             {
                 "claim": claim,
                 "paper": paper,
-                "ours": " against ".join(f"{mean_interval(side)[0]:.1f}" for side in sides),
+                "ours": " against ".join(f"{np.mean(s):.1f}" if len(s) else "not run" for s in sides),
                 "seeds": " and ".join(str(len(side)) for side in sides),
                 **dict(zip(("value", "low", "high"), np.round(found, 1), strict=True)),
                 "needs": f"{'over' if up else 'under'} {bound:g}",
@@ -112,5 +112,5 @@ def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
         ("The last line agrees with the steps", "last_line_agrees"),
     ):
         shares = 100 * failing[column] / failing["wrong"]
-        add(claim, "all", [shares], mean_interval(shares), NEARLY_ALL, True)
+        add(claim, "all", [shares], np.clip(mean_interval(shares), 0, 100), NEARLY_ALL, True)
     return pd.DataFrame(rows)

@@ -115,7 +115,10 @@ def main() -> None:
     table, mistakes = (pd.read_csv(folder / "table.csv") for folder in (args.study, args.mistakes))
     args.out.mkdir(parents=True, exist_ok=True)
     for number, figure in enumerate((figure_1(table), figure_2(), figure_3(table)), 1):
-        figure.savefig(args.out / f"figure-{number}.png", dpi=110)
+        if number == 1 and not table["condition"].str.endswith(tuple(REGIMES)).any():
+            print("Figure 1 is left out: none of its runs has finished.")
+        else:
+            figure.savefig(args.out / f"figure-{number}.png", dpi=110)
     claims = judge(table, mistakes)
     claims.to_csv(args.out / "claims.csv", index=False)
     print(claims.to_string(index=False))
