@@ -89,11 +89,12 @@ def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
     rows = []
 
     def add(claim: str, paper: str, sides: list[Any], found: Any, bound: float, up: bool) -> None:
+        means = (f"{np.mean(side):.1f}" if len(side) else "not run" for side in sides)
         rows.append(
             {
                 "claim": claim,
                 "paper": paper,
-                "ours": " against ".join(f"{np.mean(s):.1f}" if len(s) else "not run" for s in sides),
+                "ours": " against ".join(means),
                 "seeds": " and ".join(str(len(side)) for side in sides),
                 **dict(zip(("value", "low", "high"), np.round(found, 1), strict=True)),
                 "needs": f"{'over' if up else 'under'} {bound:g}",
