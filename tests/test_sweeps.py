@@ -106,7 +106,11 @@ def test_a_sweep_killed_in_three_ways_ends_as_one_left_alone(tmp_path):
         wait_for(lambda: log.exists() and log.stat().st_size > size)
 
     for stop, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130), (None, 0)):
-        driver = subprocess.Popen([*COMMAND, path, "--out", out, "--device", "cpu"])
+        driver = subprocess.Popen(
+            [*COMMAND, path, "--out", out, "--device", "cpu"],
+            # Tests run as a shell's background job would pass on an ignored SIGINT.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
         wait_for_a_save()
         (worker,) = workers_under(driver.pid)
         driver.send_signal(stop) if stop else worker.kill()
