@@ -92,8 +92,9 @@ def main() -> None:
     for circuit in sorted(args.sweep.glob("runs/route.measure-*/circuit.png")):
         name = circuit.parent.name.partition("-")[2]
         (args.out / f"circuit-{name}.png").write_bytes(circuit.read_bytes())
-    failing = found[found["fails"]]
-    print(f"{(failing['verdict'] == 'localised').sum()} of {len(failing)} failing cases localise.")
+    for condition, failing in found[found["fails"]].groupby("condition"):
+        localised = (failing["verdict"] == "localised").sum()
+        print(f"{condition}: {localised} of {len(failing)} failing cases localise.")
 
 
 if __name__ == "__main__":
