@@ -68,7 +68,8 @@ def test_the_finding_follows_the_model_when_its_heads_are_renumbered(diagnosis):
 
 
 def test_a_model_that_generalises_gets_no_failure():
-    best = max(si.shipped_models(), key=lambda m: m.provenance.scores["held_out"]["whole_sequence"])
+    digits = [m for m in si.shipped_models() if m.provenance.condition.split.kind == "digits"]
+    best = max(digits, key=lambda m: m.provenance.scores["held_out"]["whole_sequence"])
     found = si.localise(load(best), n_twins=3)
     assert found.verdict == "no failure"
     assert not re.search(r"L\dH\d", found.finding)
