@@ -67,3 +67,9 @@ def test_the_course_follows_a_planted_fetcher(monkeypatch, fault):
     row = point(model, twins, {4: fetcher})
     assert row["attention to 4, Naked Single"] == pytest.approx(1, abs=0.01)
     assert row["attention to 4, Hidden Single"] == pytest.approx(0 if fault else 1, abs=0.01)
+
+
+def test_five_seeds_in_perfect_order_could_be_chance_once_in_sixty():
+    found = pd.DataFrame({"held_out": [1, 2, 3, 4, 9], "final": [10, 20, 30, 40, 50]})
+    (row,) = cause_runs.foresight(found.assign(stage=70, update=1, last_update=2)).itertuples()
+    assert (row.rank_correlation, row.p) == (1, round(2 / 120, 3))

@@ -81,10 +81,14 @@ def onsets(curves: dict[int, pd.DataFrame], final: "pd.Series[float]") -> pd.Dat
 
 
 def foresight(found: pd.DataFrame) -> pd.DataFrame:
-    """How well each stage ranks the seeds as they end."""
+    """How well each stage ranks the seeds as they end. With so few, p comes from permutations."""
+    shuffles = stats.PermutationMethod(n_resamples=9999, rng=np.random.default_rng(0))
     rows = []
     for stage, some in found.groupby("stage"):
-        rank = stats.spearmanr(some["held_out"], some["final"])
+        if len(some) < 2:
+            rows.append({"stage": stage, "seeds": len(some)})
+            continue
+        rank = stats.pearsonr(some["held_out"].rank(), some["final"].rank(), method=shuffles)
         rows.append(
             {"stage": stage, "seeds": len(some)}
             | {"share_of_run": np.median(some["update"] / some["last_update"])}

@@ -111,13 +111,16 @@ def solo(puzzles: Path) -> None:
 
 
 def repaired(puzzles: Path) -> None:
-    """The edited models that sweeps/cause.toml left."""
+    """The edited models that sweeps/cause.toml left. Rows of those it skipped are kept."""
     found = sorted(RESULTS.glob("cause/runs/mend.measure-*/after.safetensors"))
     if not found:
         sys.exit("there is no edited model in results/cause/runs; run sweeps/cause.toml afresh.")
     paths = {path.parent.name.partition("-")[2]: path for path in found}
-    table = on_puzzles(paths, puzzles)
-    table.to_csv(RESULTS / "solo-repaired.csv", index=False, float_format="%.4f")
+    table, file = on_puzzles(paths, puzzles), RESULTS / "solo-repaired.csv"
+    if file.exists():
+        earlier = pd.read_csv(file)
+        table = pd.concat([earlier[~earlier["model"].isin(list(paths))], table])
+    table.sort_values("model", kind="stable").to_csv(file, index=False, float_format="%.4f")
 
 
 def localise(puzzles: Path) -> None:
