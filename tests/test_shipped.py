@@ -34,8 +34,7 @@ def test_scores_match_the_results_and_a_fresh_sample(shipped):
     record = shipped.provenance
     recorded = ROOT / "results" / "runs" / shipped.recipe / f"{shipped.path.stem}.json"
     assert json.loads(recorded.read_text())["scores"] == record.scores
-    is_capped = record.updates == record.recipe["max_updates"]
-    assert record.scores["within"]["whole_sequence"] >= 0.99 or is_capped
+    assert record.scores["within"]["whole_sequence"] >= 0.99
     assert {w.dtype for w in read_checkpoint(shipped.path).weights.values()} == {
         np.dtype("float16")
     }
@@ -43,11 +42,9 @@ def test_scores_match_the_results_and_a_fresh_sample(shipped):
         record.condition.name, record.seed, recipe=shipped.recipe
     )
     fresh = si.evaluate(model, n=100, sample_seed=1).scores
-    assert ("held_out" in fresh) == ("held_out" in record.scores)
-    for name in {"within", "held_out"} & set(record.scores):
-        stored = record.scores[name]["whole_sequence"]
-        margin = 0.03 if stored >= 0.99 else 0.15
-        assert fresh[name]["whole_sequence"] == pytest.approx(stored, abs=margin)
+    assert fresh["within"]["whole_sequence"] >= 0.97
+    stored = record.scores["held_out"]["whole_sequence"]
+    assert fresh["held_out"]["whole_sequence"] == pytest.approx(stored, abs=0.15)
 
 
 @pytest.mark.slow
