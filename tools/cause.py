@@ -45,11 +45,17 @@ def summarise(rows: pd.DataFrame) -> dict[str, Any]:
     return case
 
 
+def run_of(job: str, probe: str) -> str:
+    """What a model's jobs have in common. Seeds alone repeat between recipes."""
+    return job.replace(f"{probe}-", "", 1)
+
+
 def cases(table: pd.DataFrame) -> pd.DataFrame:
-    groups = table.groupby(["condition", "seed", "digit"])
+    keys = ["run", "condition", "seed", "digit"]
+    runs = list(map(run_of, table["job"], table["probe"]))
     rows = [
-        dict(zip(("condition", "seed", "digit"), key, strict=True)) | summarise(some)
-        for key, some in groups
+        dict(zip(keys, key, strict=True)) | summarise(some)
+        for key, some in table.assign(run=runs).groupby(keys)
         if (some["measure"] == "fails").any()
     ]
     return pd.DataFrame(rows).astype({"digit": int}).dropna(axis=1, how="all")
@@ -72,7 +78,7 @@ def draw(found: pd.DataFrame) -> Figure:
         axes.axvline(0, color=style.FAINT, lw=1)
         if name != "accuracy":
             axes.axvline(70 if name == "recovery" else 50, color=style.INK, ls=":", lw=1)
-    labels = found["condition"].str.removeprefix("digits-") + " " + found["seed"].astype(str)
+    labels = found["run"].str.replace("-?digits-|-seed", " ", regex=True).str.strip()
     figure.axes[0].set_yticks(places, labels + ", digit " + found["digit"].astype(str), size=9)
     figure.axes[0].invert_yaxis()
     return figure
@@ -84,13 +90,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "results/cause-summary")
     args = parser.parse_args()
     if not (args.sweep / "table.csv").is_file():
-        parser.error(f"{args.sweep} has no table.csv; run sweeps/cause.toml first")
+        parser.error(f"{args.sweep} has no table.csv; run its file in sweeps/ first")
     found = cases(pd.read_csv(args.sweep / "table.csv"))
     args.out.mkdir(parents=True, exist_ok=True)
     found.to_csv(args.out / "cases.csv", index=False)
     draw(found).savefig(args.out / "cases.png", dpi=100)
-    for circuit in sorted(args.sweep.glob("runs/route.measure-*/circuit.png")):
-        name = circuit.parent.name.partition("-")[2]
+    for circuit in sorted(args.sweep.glob("runs/*route.measure-*/circuit.png")):
+        name = run_of(circuit.parent.name, "route.measure")
         (args.out / f"circuit-{name}.png").write_bytes(circuit.read_bytes())
     for condition, failing in found[found["fails"]].groupby("condition"):
         localised = (failing["verdict"] == "localised").sum()
