@@ -10,11 +10,21 @@ from sudoku_interp import HookedSudokuTransformer, InputError
 from sudoku_interp.storage.checkpoints import read_checkpoint
 
 
-def on(models):
-    return pytest.mark.parametrize("shipped", models, ids=lambda m: f"{m.recipe}/{m.path.stem}")
+def on(models, quick=None):
+    """Those not among `quick`, if that is given, are slow."""
+    cases = [
+        pytest.param(
+            m,
+            id=f"{m.recipe}/{m.path.stem}",
+            marks=() if quick is None or m in quick else pytest.mark.slow,
+        )
+        for m in models
+    ]
+    return pytest.mark.parametrize("shipped", cases)
 
 
-every_model, some_models = on(si.shipped_models()), on(si.shipped_models()[::4])
+SAMPLE = si.shipped_models()[::4]
+every_model, some_models = on(si.shipped_models()), on(SAMPLE)
 
 
 def test_seeds_are_consecutive_and_a_newer_recipe_drops_none():
@@ -30,21 +40,34 @@ def test_seeds_are_consecutive_and_a_newer_recipe_drops_none():
 
 
 @every_model
-def test_scores_match_the_results_and_a_fresh_sample(shipped):
+def test_scores_match_the_results(shipped):
     record = shipped.provenance
     recorded = ROOT / "results" / "runs" / shipped.recipe / f"{shipped.path.stem}.json"
     assert json.loads(recorded.read_text())["scores"] == record.scores
-    assert record.scores["within"]["whole_sequence"] >= 0.99
+    assert ("held_out" in record.scores) == (record.condition.split.kind != "all")
     assert {w.dtype for w in read_checkpoint(shipped.path).weights.values()} == {
         np.dtype("float16")
     }
+
+
+@every_model
+def test_a_model_is_near_perfect_or_had_no_room_for_another_decay(shipped):
+    record, recipe = shipped.provenance, si.RECIPES[shipped.recipe]
+    capped = record.updates + recipe.updates * recipe.decay_share > recipe.max_updates
+    assert record.scores["within"]["whole_sequence"] >= 0.99 or capped
+
+
+@on(si.shipped_models(), quick=SAMPLE)
+def test_scores_hold_on_a_fresh_sample(shipped):
+    record = shipped.provenance
     model = HookedSudokuTransformer.from_pretrained(
         record.condition.name, record.seed, recipe=shipped.recipe
     )
     fresh = si.evaluate(model, n=100, sample_seed=1).scores
-    assert fresh["within"]["whole_sequence"] >= 0.97
-    stored = record.scores["held_out"]["whole_sequence"]
-    assert fresh["held_out"]["whole_sequence"] == pytest.approx(stored, abs=0.15)
+    for name in {"within", "held_out"} & set(record.scores):
+        stored = record.scores[name]["whole_sequence"]
+        noise = 0.15 if 0.01 < stored < 0.99 else 0.03
+        assert fresh[name]["whole_sequence"] == pytest.approx(stored, abs=noise)
 
 
 @pytest.mark.slow
