@@ -29,7 +29,7 @@ def main() -> None:
                     best = components.nlargest(1, "repair").iloc[0]
                     found = f"{best['site']} recovers {best['repair']:.0%}"
                 print(f"{name}, digit {digit}{'*' * held_out}, {label}: gap {gap:.1f}; {found}")
-    print(f"* is a held-out digit. Table and figures: {run.table.parent}")
+    run.finish(f"* is a held-out digit. Table and figures: {run.table.parent}")
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def main() -> None:
         head = next(iter(rows.values()))
         shares = ", ".join(f"{digit}: {row['attention']:.0%}" for digit, row in rows.items())
         print(f"{name}: L{head['layer']}H{head['head']} attends most to the blocker. {shares}")
-    print(f"* is a held-out digit. Table and figures: {run.table.parent}")
+    run.finish(f"* is a held-out digit. Table and figures: {run.table.parent}")
 
 
 if __name__ == "__main__":

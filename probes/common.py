@@ -66,6 +66,11 @@ class Experiment:
         self.frames.append(pd.concat([pd.DataFrame(labels, index=frame.index), frame], axis=1))
         pd.concat(self.frames).to_csv(self.table, index=False, float_format="%.4g")
 
+    def finish(self, message: str) -> None:
+        if not self.frames:
+            self.parser.error("this experiment applies to none of those models")
+        print(message)
+
     def path(self, *parts: object) -> Path:
         return Path(self.args.out) / ("-".join(map(str, parts)) + ".png")
 
@@ -86,6 +91,4 @@ def run_on_each(measure: Callable[..., pd.DataFrame]) -> None:
             continue
         run.record(frame, model=label)
         print(f"{label}: {len(frame)} rows, and figures in {folder}")
-    if not run.frames:
-        run.parser.error("this experiment applies to none of those models")
-    print(f"Table: {run.table}")
+    run.finish(f"Table: {run.table}")

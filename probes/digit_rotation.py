@@ -27,7 +27,7 @@ def main() -> None:
             f"{name}: {', '.join(shares)}. Resampling L{top['layer']}H{top['head']} matters most "
             f"unequally, by {top['spread']:.1f} logits between digits."
         )
-    print(f"* is a held-out digit. Table and figures: {run.table.parent}")
+    run.finish(f"* is a held-out digit. Table and figures: {run.table.parent}")
 
 
 if __name__ == "__main__":

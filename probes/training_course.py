@@ -104,9 +104,7 @@ def main() -> None:
         frame = pd.DataFrame(points).drop_duplicates("update").sort_values("update")
         run.record(frame, model=str(model.provenance) if paths else name)
         draw(frame, fetchers, str(model.provenance)).savefig(run.path(name))
-    if not run.frames:
-        run.parser.error("this experiment applies to none of those models")
-    print(f"Table and figures: {run.table.parent}")
+    run.finish(f"Table and figures: {run.table.parent}")
 
 
 if __name__ == "__main__":

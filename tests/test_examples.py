@@ -1,6 +1,7 @@
 """What users copy from runs: the probe scripts, the notebooks, and the code in the docs."""
 
 import re
+import runpy
 import subprocess
 import sys
 
@@ -37,6 +38,22 @@ def test_scripts_write_a_table_and_figures(tmp_path, script):
     subprocess.run(command, check=True, cwd=tmp_path)
     assert set(pd.read_csv(tmp_path / f"{script.stem}.csv")["model"]) == {"digits-unpadded-1"}
     assert list(tmp_path.rglob("*.png"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "script",
+    [path for path in SCRIPTS if path.stem not in ("digit_rotation", "training_course")],
+    ids=lambda path: path.stem,
+)
+def test_a_script_that_skips_every_model_fails(tmp_path, monkeypatch, capsys, script):
+    monkeypatch.syspath_prepend(script.parent)
+    monkeypatch.setattr(sys, "argv", [script.name, "all-direct", "--out", str(tmp_path)])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(script, run_name="__main__")
+    printed = capsys.readouterr()
+    assert "applies to none of those models" in printed.err
+    assert "Table" not in printed.out
 
 
 @pytest.mark.slow
