@@ -55,6 +55,13 @@ def test_a_planted_fault_errs_as_the_paper_says():
     assert counts["wrong"] == counts["only_empty_cells"] == counts["last_line_agrees"] > 0
 
 
+def test_first_mistakes_account_for_every_reply():
+    measure = runpy.run_path(ROOT / "sweeps" / "first_mistakes.py")["measure"]
+    replies = measure(planted_model(), n=10).set_index("first_wrong_at")["replies"]
+    assert list(replies.index) == ["nowhere", "the yes or no for an empty cell"]
+    assert replies.sum() == 10
+
+
 @pytest.mark.slow
 def test_one_command_draws_every_figure(tmp_path, monkeypatch):
     for name, table in (("study", made_up({"digits-padded": 0.9})), ("mistakes", MISTAKES)):
