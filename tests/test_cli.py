@@ -80,6 +80,7 @@ def test_evaluate_on_puzzles(run, tmp_path):
     assert scores["within"]["n"] + scores["held_out"]["n"] == questions
 
 
+@pytest.mark.slow
 def test_localise_takes_the_seed_that_fails_most(run, tmp_path):
     output = run("localise", "--twins", 2, "--json")
     report = json.loads(output.out)

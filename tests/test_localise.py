@@ -133,6 +133,7 @@ def test_a_fall_on_rows_or_columns_with_no_gap_names_no_component(name, monkeypa
     assert case["name"] in found.to_html()
 
 
+@pytest.mark.slow
 def test_one_grid_is_enough_and_a_grid_without_twins_skips_them(failing):
     assert (
         "too few of your grids" in si.localise(failing, [GRID], n_twins=2).report["puzzles"]["use"]
