@@ -34,7 +34,7 @@ def run_rows(table: pd.DataFrame) -> Iterator[Row]:
     for condition in CONDITIONS:
         scores = [Measure(condition, *score).by_seed(table).to_dict() for score in SCORES.values()]
         updates = table[table["condition"] == condition].groupby("seed")["updates"].first()
-        for index, (seed, count) in enumerate(updates.to_dict().items()):
+        for index, (seed, count) in enumerate(updates.items()):
             cells = (f"{score[seed]:.1f}" if seed in score else "" for score in scores)
             yield "" if index else f"`{condition}`", str(seed), f"{count:,}", *cells
 
