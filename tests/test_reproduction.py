@@ -43,6 +43,16 @@ def test_a_verdict_follows_the_runs():
     assert set(judge(made_up({}, seeds=1), MISTAKES[:1])["verdict"]) == {"too few runs"}
 
 
+def test_whole_sequences_get_a_verdict_of_their_own():
+    table = made_up({"digits-padded": 0.9})
+    padded = (table["condition"] == "digits-padded") & (table["set"] == "held_out")
+    table.loc[padded, "whole_sequence"] -= 0.6
+    claims = judge(table, MISTAKES).set_index("claim")
+    shown = ["value", "verdict", "whole_value", "whole_verdict"]
+    assert list(claims.loc["Padding helps", shown]) == [40, "holds", -20, "does not hold"]
+    assert pd.isna(claims.loc["Errors fall only on empty cells", "whole_verdict"])
+
+
 def test_the_interval_is_welch_s():
     # Equal variances of 1 and three a side: 4 degrees of freedom, whose t is 2.776.
     half = 2.776 * (2 / 3) ** 0.5

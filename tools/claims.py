@@ -5,7 +5,7 @@ holds if its whole 95% interval is on its side of its bound, and fails if it is 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -84,9 +84,19 @@ def _comparisons() -> Iterator[tuple[str, str, Measure, Measure, float, bool]]:
         yield cure, f"{value} against near 50", Measure(f"digits-{name}"), unpadded, 0, True
 
 
+def _gap(table: pd.DataFrame, first: Measure, second: Measure) -> tuple[float, float, float]:
+    """Two scores of one condition are paired by seed."""
+    a, b = first.by_seed(table), second.by_seed(table)
+    is_paired = first.condition == second.condition
+    return mean_interval(a - b) if is_paired else difference_interval(a, b)
+
+
 def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
-    """A row for each claim. Mistakes count in the models that lose a material share of replies."""
-    rows = []
+    """A row for each claim. Mistakes count in the models that lose a material share of replies.
+
+    A comparison is of final answers; the `whole_` columns repeat it for whole sequences.
+    """
+    rows: list[dict[str, Any]] = []
 
     def add(claim: str, paper: str, sides: list[Any], found: Any, bound: float, up: bool) -> None:
         means = (f"{np.mean(side):.1f}" if len(side) else "not run" for side in sides)
@@ -103,10 +113,12 @@ def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
         )
 
     for claim, paper, first, second, bound, above in _comparisons():
-        a, b = first.by_seed(table), second.by_seed(table)
-        is_paired = first.condition == second.condition
-        found = mean_interval(a - b) if is_paired else difference_interval(a, b)
-        add(claim, paper, [a, b], found, bound, above)
+        sides = [first.by_seed(table), second.by_seed(table)]
+        add(claim, paper, sides, _gap(table, first, second), bound, above)
+        whole = _gap(table, *(replace(side, column="whole_sequence") for side in (first, second)))
+        names = ("whole_value", "whole_low", "whole_high")
+        rows[-1] |= dict(zip(names, np.round(whole, 1), strict=True))
+        rows[-1]["whole_verdict"] = verdict(whole[1], whole[2], bound, above)
     failing = mistakes[100 * mistakes["wrong"] / mistakes["problems"] >= MATERIAL]
     for claim, column in (
         ("Errors fall only on empty cells", "only_empty_cells"),

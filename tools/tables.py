@@ -11,7 +11,7 @@ from claims import Measure
 from sudoku_interp import CONDITIONS
 
 ROOT = Path(__file__).parent.parent
-CLAIMS = ("claim", "the paper", "here", "seeds", "measured", "needs", "verdict")
+CLAIMS = ("claim", "the paper", "here", "seeds", "measured", "needs", "verdict", "whole sequences")
 SCORES = {
     "within, whole sequence": ("within", "whole_sequence"),
     "held out, whole sequence": ("held_out", "whole_sequence"),
@@ -21,13 +21,19 @@ RUNS = ("condition", "seed", "updates", *SCORES)
 Row = tuple[str, ...]
 
 
+def with_interval(value: float, low: float, high: float) -> str:
+    if pd.isna(value):
+        return ""
+    return f"{value:.1f}" + ("" if pd.isna(low) else f" ({low:.1f} to {high:.1f})")
+
+
 def claim_rows(claims: pd.DataFrame) -> Iterator[Row]:
     for row in claims.to_dict("records"):
-        measured = "" if pd.isna(row["value"]) else f"{row['value']:.1f}"
-        if pd.notna(row["low"]):
-            measured += f" ({row['low']:.1f} to {row['high']:.1f})"
+        measured = with_interval(row["value"], row["low"], row["high"])
+        if whole := with_interval(row["whole_value"], row["whole_low"], row["whole_high"]):
+            whole += f", {row['whole_verdict']}"
         sides = (str(row[key]) for key in ("claim", "paper", "ours", "seeds"))
-        yield *sides, measured, row["needs"], row["verdict"]
+        yield *sides, measured, row["needs"], row["verdict"], whole
 
 
 def run_rows(table: pd.DataFrame) -> Iterator[Row]:
