@@ -73,9 +73,11 @@ def test_a_sweep_stays_on_the_device_and_never_waits_for_it(norm, positions):
 def test_a_training_loss_stays_on_the_device(condition, base):
     trainer, problems = make_trainer(condition, base), si.hidden_singles(8)
     with faked(trainer.model):
-        data = TaskData(problems, trainer.settings.recipe, 0, META)
+        data = TaskData(problems, trainer.settings, META)
         trainer.data = dict.fromkeys(trainer.data, data)
-        assert [value.is_meta for value in trainer.losses().values()] == [True] * 3
+        losses = loss.task_losses(trainer.model, list(trainer.batches().values()))
+        assert losses.is_meta
+        assert losses.shape == (3,)
 
 
 @pytest.mark.slow

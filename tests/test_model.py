@@ -25,14 +25,17 @@ def test_it_equals_torchs_encoder(norm, positions, final_norm):
     x = model.W_E[tokens].detach()
     for cell in range(36):
         x[:, cell] += torch.cat([model.embed.W_row[cell // 6], model.embed.W_column[cell % 6]])
-    if positions != "alibi":
+    if positions == "srl-learned":
+        x[:, 36:] += model.positions.W_pos[model.position_ids(tokens)[0]]
+    elif not positions.startswith("alibi"):
         angles = model.position_ids(tokens)[0, :, None] / 10000 ** (torch.arange(0, 16, 2) / 16)
         x[:, 36:, 0::2] += angles.sin()
         x[:, 36:, 1::2] += angles.cos()
     query, key = torch.arange(76)[:, None], torch.arange(76)
     mask = torch.zeros(2, 76, 76)
-    if positions == "alibi":
-        mask -= torch.tensor([2**-4, 2**-8])[:, None, None] * (query - key) * (key >= 36)
+    if positions.startswith("alibi"):
+        biased = (key >= 36) | (positions == "alibi-whole")
+        mask -= torch.tensor([2**-4, 2**-8])[:, None, None] * (query - key).abs() * biased
     mask = mask.masked_fill((key >= 36) & (key > query), -torch.inf)
     expected = torch_encoder(model)(x, mask.repeat(3, 1, 1)) @ model.W_U + model.b_U
     assert_close(model(tokens), expected, atol=1e-4, rtol=1e-4)

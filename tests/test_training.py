@@ -15,6 +15,7 @@ from sudoku_interp.sudoku.sampling import in_pool
 from sudoku_interp.tasks.vocabulary import NUMERAL
 from sudoku_interp.training import run
 from sudoku_interp.training.data import training_sets
+from sudoku_interp.training.loss import task_losses
 from sudoku_interp.training.muon import Muon, orthogonalise
 from sudoku_interp.training.settings import Settings
 from sudoku_interp.training.trainer import Trainer
@@ -101,6 +102,8 @@ def test_the_loss_covers_the_right_tokens(base):
     trainer = make_trainer("digits-unpadded", tiny_recipe(base, dropout=0.0))
     answers = {"hidden_single": [16, 21, 26, 31, 36, 38], "naked_single": [8, 13, 18, 23, 28]}
     scored = {"hidden_single": list(range(11, 40)), "naked_single": [8, 13, 18, 23, 28, 29]}
+    batches = trainer.batches()
+    losses = dict(zip(batches, task_losses(trainer.model, list(batches.values())), strict=True))
     for task, at in scored.items():
         grid, text = trainer.data[task].batch(0)
         logits = trainer.model(torch.cat([grid, text], dim=1))[:, [35 + i for i in at]]
@@ -108,14 +111,14 @@ def test_the_loss_covers_the_right_tokens(base):
             [4.0 if i in answers[task] and base == "fast-1" else 1.0 for i in at]
         )
         each = F.cross_entropy(logits.mT, text[:, at], reduction="none").mean(dim=0)
-        assert_close(trainer.losses()[task], (each * weights).sum() / weights.sum())
+        assert_close(losses[task], (each * weights).sum() / weights.sum())
 
 
 def test_a_curriculum_starts_with_the_subtasks():
     trainer = make_trainer("rows-curriculum", tiny_recipe(updates=7, max_updates=7))
     seen = []
     for _ in range(4):
-        seen.append("hidden_single" in trainer.losses())
+        seen.append("hidden_single" in trainer.batches())
         trainer.update()
     assert seen == [False, False, True, True]
 

@@ -17,16 +17,21 @@ def evaluate(
     transpose: shared.Transpose = False,
     device: shared.Device = None,
     json: shared.Json = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Use Hidden Singles that no known shortcut answers.")
+    ] = False,
 ) -> None:
     """Measure accuracy within and out of distribution, or on your own puzzles."""
     grids = shared.load_puzzles(puzzles, transpose)
     loaded = shared.load_model(model, seed, recipe, device)
     from sudoku_interp.interp import evaluation
 
-    result = evaluation.evaluate(loaded, grids, n=problems, sample_seed=sample_seed)
+    result = evaluation.evaluate(loaded, grids, n=problems, sample_seed=sample_seed, strict=strict)
     name = str(loaded.provenance or model)
     if json:
-        shared.print_json({"model": name, "held_out": result.held_out, "scores": result.scores})
+        shared.print_json(
+            {"model": name, "held_out": result.held_out, "strict": strict, "scores": result.scores}
+        )
     else:
-        print(f"{name}; held out: {result.held_out}")
+        print(f"{name}; held out: {result.held_out}{'; strict problems' * strict}")
         shared.print_scores(result.scores)

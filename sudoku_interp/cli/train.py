@@ -34,7 +34,7 @@ def train(
     compiled: Annotated[
         bool | None,
         typer.Option(
-            "--compile/--no-compile", help="Compile the update; by default on a GPU only."
+            "--compile/--no-compile", help="Compile the update; by default, long runs on a GPU."
         ),
     ] = None,
     device: shared.Device = None,

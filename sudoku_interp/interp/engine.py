@@ -14,6 +14,7 @@ from sudoku_interp.interp.sites import hook_name
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.memory import PACK_VARIANTS, pack_tokens
+from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.vocabulary import NO, YES
 
 ReadLogits = Float[Tensor, "batch read d_vocab"]
@@ -56,9 +57,9 @@ class Baseline:
         logits, self.cache = activations(model, tokens[:, : self.length], [*names, *also])
         self.logits = pick(logits, self.read)
         self._every_read = logits[:, send(np.flatnonzero(self.is_read), model.device)]
-        self.bias = model.full_bias(model.position_ids(self.tokens))
+        self.bias = model.attention_bias(self.tokens[:, N_CELLS:], model.position_ids(self.tokens))
         # A user's hooks expect whole sequences, so they get plain forward passes.
-        self.plain = model.is_hooked()
+        self.plain = model.needs_plain_passes()
 
     @torch.no_grad()
     def rerun(

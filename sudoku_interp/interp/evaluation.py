@@ -63,14 +63,16 @@ def evaluate(
     *,
     n: int = 2000,
     sample_seed: int = 0,
+    strict: bool = False,
 ) -> Evaluation:
     """Greedy accuracy on the model's own split, on `n` fresh problems a set.
 
     With `puzzles`, the problems are those that the grids hold: up to `n // 2` of each answer.
+    With `strict`, the Hidden Singles are strict pairs, which no known shortcut answers.
     """
     condition = condition_of(model)
     if puzzles is None:
-        sets = generated_sets(condition, n, sample_seed)
+        sets = generated_sets(condition, n, sample_seed, strict=strict)
     else:
-        sets = puzzle_sets(condition, puzzles, n, sample_seed)
+        sets = puzzle_sets(condition, puzzles, n, sample_seed, strict=strict)
     return Evaluation(score_sets(model, sets), str(condition.split))

@@ -86,7 +86,7 @@ def _sample(
         raise InputError('"blocked" needs Hidden or Naked Singles that ask about an empty cell.')
     labels = problems.digits if target == "candidate" else ~problems.line_answers[at]
     kinds = roles.queried_cells(problems, subjects.lines) * SIZE + problems.digits - 1
-    found = streams(model, subjects, role).double().cpu().numpy()
+    found = streams(model, subjects, role).cpu().double().numpy()
     return _Sample(found[:, kept], labels[kept].astype(int), kinds[kept])
 
 

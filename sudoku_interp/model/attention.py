@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
+from sudoku_interp.model import cpu_attention
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.layers import Stream, affine, uniform
 
@@ -57,20 +58,21 @@ class Attention(nn.Module):
         self, q: Heads, k: Heads, v: Heads, bias: Bias | None, fused: bool = False
     ) -> Stream:
         """`fused` skips the score, pattern and result hooks, for speed."""
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        dropout = self.cfg.dropout if self.training else 0.0
-        # On a CPU, torch's fused kernel is up to four times slower in bfloat16 than plain products.
-        if fused and not (q.is_cpu and q.dtype == torch.bfloat16):
-            mask = None if bias is None else bias.to(q.dtype)
-            z = F.scaled_dot_product_attention(q, k, v, mask, dropout)
-        else:
-            scores = q / self.cfg.d_head**0.5 @ k.mT
-            scores = self.hook_attn_scores(
-                scores if bias is None else scores.add_(bias.to(q.dtype))
-            )
-            z = F.dropout(self.hook_pattern(scores.softmax(dim=-1)), dropout) @ v
-        z = self.hook_z(z.transpose(1, 2))
+        z = self.hook_z(self._attend(q, k, v, bias, fused))
         if self.cfg.use_attn_result and not fused:
             result = einsum(z, self.W_O, "batch pos head d_head, head d_head d -> batch pos head d")
             return self.hook_result(result).sum(dim=2) + self.b_O
         return affine(z.flatten(2), self.W_O.flatten(0, 1), self.b_O)
+
+    def _attend(self, q: Heads, k: Heads, v: Heads, bias: Bias | None, fused: bool) -> Heads:
+        dropout = self.cfg.dropout if self.training else 0.0
+        if fused and self.training and bias is not None and cpu_attention.suits(q, k, v, bias):
+            return cpu_attention.attend(q, k, v, bias, dropout)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        # On a CPU, torch's fused kernel is up to four times slower in bfloat16 than plain products.
+        if fused and not (q.is_cpu and q.dtype == torch.bfloat16):
+            mask = None if bias is None else bias.to(q.dtype)
+            return F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(1, 2)
+        scores = q / self.cfg.d_head**0.5 @ k.mT
+        scores = self.hook_attn_scores(scores if bias is None else scores.add_(bias.to(q.dtype)))
+        return (F.dropout(self.hook_pattern(scores.softmax(dim=-1)), dropout) @ v).transpose(1, 2)

@@ -6,6 +6,7 @@ from transformer_lens.hook_points import HookPoint
 
 from sudoku_interp.model.attention import PARTS, Attention, Bias, Heads, Part
 from sudoku_interp.model.config import SudokuConfig
+from sudoku_interp.model.dropout import Dropout
 from sudoku_interp.model.layers import MLP, LayerNorm, Stream
 
 
@@ -31,7 +32,7 @@ class Block(nn.Module):
         self.mlp = MLP(cfg)
         self.hook_mlp_out = HookPoint()
         self.hook_resid_post = HookPoint()
-        self.dropout = nn.Dropout(cfg.dropout)
+        self.dropout = Dropout(cfg)
 
     def project(
         self, resid: Stream, parts: tuple[Part, ...] = PARTS, fused: bool = False

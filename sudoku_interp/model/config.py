@@ -12,6 +12,7 @@ from sudoku_interp.tasks.vocabulary import D_VOCAB, MAX_TEXT
 _STORED = (
     *("d_model", "n_heads", "d_head", "d_mlp", "n_layers", "norm", "final_norm", "dropout", "eps"),
     *("positions", "alibi_scale", "srl_labels", "srl_seed", "own_digits"),
+    *("question_supplied", "grid_sees_prompt"),
 )
 #: About 200 times the paper's model.
 MOST_WEIGHTS = 500_000_000
@@ -42,6 +43,10 @@ class SudokuConfig(TransformerLensConfig):
     srl_seed: int = 0
     #: Whether a numeral after the word "digit" is embedded by `embed.W_candidate`.
     own_digits: bool = False
+    #: Whether `can_contain` or `is_filled` is part of the prompt, and not written by the model.
+    question_supplied: bool = False
+    #: Whether the cells attend to the prompt, up to its digit, as well as to each other.
+    grid_sees_prompt: bool = False
 
     def __post_init__(self) -> None:
         for name in ("d_model", "d_mlp"):
@@ -67,6 +72,8 @@ class SudokuConfig(TransformerLensConfig):
         check_int("srl_labels", self.srl_labels, MAX_TEXT, _MOST_LABELS)
         check_choice("norm", self.norm, ("pre", "post"))
         check_choice("act_fn", self.act_fn, ("relu",))
+        for name in ("question_supplied", "grid_sees_prompt"):
+            check_choice(f"value of {name}:", getattr(self, name), (True, False))
         check_float("dropout", self.dropout, 0, 1)
         check_float("alibi_scale", self.alibi_scale, 0)
         super().__post_init__()

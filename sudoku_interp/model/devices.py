@@ -9,9 +9,15 @@ from sudoku_interp.errors import InputError
 Device = str | torch.device | None
 
 
-def send(array: np.ndarray, device: torch.device) -> Tensor:
-    """An array as a tensor on the device. Unlike a plain copy, this does not wait for a GPU."""
-    return torch.as_tensor(np.ascontiguousarray(array), device="cpu").to(device, non_blocking=True)
+def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Return an array or a CPU tensor as a tensor on the device, without waiting for a CUDA GPU.
+
+    CUDA has read the values by the time that it returns. Apple's MPS may not have, and they can
+    be freed first, so every other device gets a blocking copy.
+    """
+    if not isinstance(values, Tensor):
+        values = torch.as_tensor(np.ascontiguousarray(values), device="cpu")
+    return values.to(device, non_blocking=device.type == "cuda")
 
 
 def resolve_device(device: Device = None) -> torch.device:
@@ -32,3 +38,8 @@ def resolve_device(device: Device = None) -> torch.device:
             f"{chosen.type.upper()} devices here. Use cpu."
         )
     return chosen
+
+
+def device_name(device: torch.device) -> str:
+    """Return a GPU's model, or else the kind of device."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

@@ -10,6 +10,7 @@ from sudoku_interp.model.network import Network, PositionIds
 from sudoku_interp.model.prefix import Prefix
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.formats import Format
 from sudoku_interp.tasks.vocabulary import EOS, FIRST_WORD, MAX_TEXT, PAD
 
 #: The fastest batches on a CPU, for one new token at a time and for a whole text.
@@ -38,18 +39,24 @@ def writes_correctly(model: Network, problems: Problems, ids: PositionIds) -> Bo
 
     It does exactly when the likeliest token after every correct prefix is the correct one.
     """
-    written = torch.as_tensor(np.flatnonzero(problems.format.generated), device=model.device)
+    written = torch.as_tensor(_to_write(model, problems.format), device=model.device)
     ids, found = ids.to(model.device).expand(len(problems), -1), []
     for at in slices(model, len(problems), _READING):
         tokens = torch.as_tensor(problems[at].tokens, device=model.device)
         grid, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:]
-        logits, _ = Prefix.of_grid(model, grid).extend(
-            text[:, :-1], ids[at, : text.shape[1] - 1], written - 1
-        )
+        given = ids[at, : text.shape[1] - 1]
+        if model.needs_plain_passes():
+            logits = model(tokens[:, :-1], given)[:, N_CELLS + written - 1]
+        else:
+            logits, _ = Prefix.of_grid(model, grid).extend(text[:, :-1], given, written - 1)
         found.append(
             (logits[..., FIRST_WORD:].argmax(dim=-1) + FIRST_WORD == text[:, written]).all(dim=1)
         )
     return torch.cat(found).cpu().numpy()
+
+
+def _to_write(model: Network, form: Format) -> list[int]:
+    return np.flatnonzero(form.written(model.cfg.question_supplied)).tolist()
 
 
 def _complete(model: Network, problems: Problems, ids: PositionIds) -> Int[Tensor, "n max_text"]:
@@ -57,12 +64,12 @@ def _complete(model: Network, problems: Problems, ids: PositionIds) -> Int[Tenso
     tokens = torch.as_tensor(problems.tokens, device=model.device)
     grid, text = tokens[:, :N_CELLS], tokens.new_full((len(tokens), MAX_TEXT), PAD)
     text[:, : len(form)] = tokens[:, N_CELLS:]
-    to_write = np.flatnonzero(form.generated).tolist()
+    to_write = _to_write(model, form)
     if form.task != "naked_single":
         # The prompt does not say whether to show the steps, so the reply may outrun the format.
         to_write = list(range(to_write[0], MAX_TEXT))
 
-    prefix = None if model.is_hooked() else Prefix.of_grid(model, grid)
+    prefix = None if model.needs_plain_passes() else Prefix.of_grid(model, grid)
     ended, seen = torch.zeros_like(text[:, 0], dtype=torch.bool), 0
     for position in to_write:
         if prefix is None:

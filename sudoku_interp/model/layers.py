@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from sudoku_interp.model.config import SudokuConfig
+from sudoku_interp.model.dropout import Dropout
 
 Stream = Float[Tensor, "batch pos d_model"]
 
@@ -62,7 +63,7 @@ class MLP(nn.Module):
         self.b_in = uniform(cfg.d_mlp, bound=cfg.d_model**-0.5)
         self.W_out = uniform(cfg.d_mlp, cfg.d_model, bound=cfg.d_mlp**-0.5)
         self.b_out = uniform(cfg.d_model, bound=cfg.d_mlp**-0.5)
-        self.dropout = nn.Dropout(cfg.dropout)
+        self.dropout = Dropout(cfg)
         self.hook_pre = HookPoint()
         self.hook_post = HookPoint()
 

@@ -4,10 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch
+
 from sudoku_interp.errors import InputError, check_float
 from sudoku_interp.model.network import Network
 
-_GIGABYTES: ContextVar[float] = ContextVar("memory budget", default=2.0)
+_GIGABYTES: ContextVar[float | None] = ContextVar("memory budget", default=None)
+_GPU_SHARE: ContextVar[float] = ContextVar("share of a GPU", default=1.0)
+#: Without a budget, activations may take this much on a CPU, and this part of a GPU's memory.
+_CPU_GIGABYTES, _PART_OF_A_GPU = 2.0, 0.25
 #: On a CPU, larger batches leave the processor's caches and run slower.
 CPU_CHUNK = 128
 #: The most patches whose logits are held at once.
@@ -16,13 +21,35 @@ PACK_VARIANTS = 64
 
 @contextmanager
 def memory_budget(gigabytes: float) -> Iterator[None]:
-    """Keep the activations of probes and evaluations under this size; otherwise it is 2 GB."""
+    """Keep the activations of probes and evaluations under this size.
+
+    Otherwise they may take 2 GB on a CPU, and a quarter of a GPU's memory.
+    """
     check_float("the memory budget", gigabytes, 0)
     token = _GIGABYTES.set(gigabytes)
     try:
         yield
     finally:
         _GIGABYTES.reset(token)
+
+
+@contextmanager
+def gpu_share(share: float) -> Iterator[None]:
+    """Count only this share of a GPU's memory as ours, because other workers use the rest."""
+    token = _GPU_SHARE.set(share)
+    try:
+        yield
+    finally:
+        _GPU_SHARE.reset(token)
+
+
+def _budget_bytes(model: Network) -> float:
+    if (gigabytes := _GIGABYTES.get()) is not None:
+        return gigabytes * 1e9
+    if model.device.type != "cuda":
+        return _CPU_GIGABYTES * 1e9
+    total = torch.cuda.get_device_properties(model.device).total_memory
+    return total * _PART_OF_A_GPU * _GPU_SHARE.get()
 
 
 def pack_tokens(model: Network) -> int:
@@ -40,19 +67,31 @@ def _bytes_per_pair(model: Network) -> int:
     return (cfg.n_ctx * kept + packed * working) * cfg.dtype.itemsize
 
 
-def slices(model: Network, n: int, cpu_chunk: int) -> list[slice]:
-    """Batches that fit the budget, of one sequence at the least."""
-    size = max(1, int(_GIGABYTES.get() * 1e9) // _bytes_per_pair(model))
+def _bytes_per_reply(model: Network) -> int:
+    """Two copies of the key-value cache while it grows, beside one layer's temporaries."""
+    cfg = model.cfg
+    width = max(cfg.d_model, cfg.n_heads * cfg.d_head)
+    working = 12 * width + 3 * cfg.d_mlp + 4 * cfg.n_heads * cfg.n_ctx
+    return cfg.n_ctx * (4 * cfg.n_layers * width + working) * cfg.dtype.itemsize
+
+
+def _cut(model: Network, n: int, bytes_each: int, cpu_chunk: int) -> list[slice]:
+    size = max(1, int(_budget_bytes(model) // bytes_each))
     if model.device.type == "cpu":
         size = min(size, cpu_chunk)
     return [slice(start, start + size) for start in range(0, n, size)]
 
 
+def slices(model: Network, n: int, cpu_chunk: int) -> list[slice]:
+    """Return batches for generation that fit the budget, of one sequence at the least."""
+    return _cut(model, n, _bytes_per_reply(model), cpu_chunk)
+
+
 def chunks(model: Network, n: int) -> list[slice]:
-    """A probe's batches."""
-    needed, budget = _bytes_per_pair(model), _GIGABYTES.get()
-    if needed > budget * 1e9:
+    """Return a probe's batches."""
+    needed, budget = _bytes_per_pair(model), _budget_bytes(model)
+    if needed > budget:
         raise InputError(
-            f"one pair needs {needed / 1e9:.4f} GB, over the memory budget of {budget} GB."
+            f"one pair needs {needed / 1e9:.4f} GB, over the memory budget of {budget / 1e9:g} GB."
         )
-    return slices(model, n, CPU_CHUNK)
+    return _cut(model, n, needed, CPU_CHUNK)

@@ -70,29 +70,62 @@ class Network(HookedRootModule):
         digits = self.hook_digit_embed(F.embedding(grid, self.embed.W_E))
         return self.hook_grid_embed(digits + torch.cat(place, dim=-1))
 
+    def embedding_rows(self, text: Int[Tensor, "batch text"]) -> Int[Tensor, "batch text"]:
+        """Return each word's row in `W_E`, counting on into `W_candidate` where there is one."""
+        if not self.cfg.own_digits:
+            return text
+        follows = F.pad(text[:, :-1] == word_id("digit"), (1, 0))
+        return text + SIZE * (follows & (text > NUMERAL))
+
     def embed_text(self, text: Int[Tensor, "batch text"]) -> Stream:
         table: Tensor = self.embed.W_E
         if self.cfg.own_digits:
-            follows = F.pad(text[:, :-1] == word_id("digit"), (1, 0))
-            text = text + SIZE * (follows & (text > NUMERAL))
             table = torch.cat([table, self.embed.W_candidate])
-        return self.hook_text_embed(F.embedding(text, table))
+        return self.hook_text_embed(F.embedding(self.embedding_rows(text), table))
+
+    def grid_bias(self) -> Bias | None:
+        """The position bias between cells, if the scheme has one."""
+        if not self.positions.biases_cells:
+            return None
+        cells = torch.arange(-N_CELLS, 0, device=self.device)[None]
+        return self.positions.bias(cells, cells)
 
     def text_bias(self, ids: PositionIds, n_queries: int) -> Bias:
         """The mask and position bias from the last `n_queries` text tokens to every token."""
-        length = ids.shape[1]
-        order = torch.arange(length, device=ids.device)
-        bias = self.positions.bias(ids[:, length - n_queries :], ids)
+        length, keys = ids.shape[1], ids
+        if self.positions.biases_cells:
+            cells = torch.arange(-N_CELLS, 0, device=ids.device)
+            keys = torch.cat([cells.expand(len(ids), -1), ids], dim=1)
+        bias = self.positions.bias(ids[:, length - n_queries :], keys)
         if bias is None:
             bias = torch.zeros(1, 1, n_queries, length, device=ids.device)
-        later = order > order[length - n_queries :, None]
-        return F.pad(bias.masked_fill(later, -torch.inf), (N_CELLS, 0))
+        order = torch.arange(-N_CELLS, length, device=ids.device)
+        later = order > order[N_CELLS + length - n_queries :, None]
+        return F.pad(bias, (N_CELLS + length - bias.shape[3], 0)).masked_fill(later, -torch.inf)
 
     def full_bias(self, ids: PositionIds) -> Bias:
+        """The mask and position bias between all tokens, with the cells seeing no text."""
         text = self.text_bias(ids, ids.shape[1])
         cells = text.new_zeros(*text.shape[:2], N_CELLS, text.shape[3])
+        if (among_cells := self.grid_bias()) is not None:
+            cells[..., :N_CELLS] = among_cells
         cells[..., N_CELLS:] = -torch.inf
         return torch.cat([cells, text], dim=2)
+
+    def attention_bias(self, text: Int[Tensor, "batch text"], ids: PositionIds) -> Bias:
+        """What every layer adds to its attention scores, for these texts after any grid."""
+        bias = self.full_bias(ids)
+        if not self.cfg.grid_sees_prompt:
+            return bias
+        # The prompt ends with the numeral after the word "digit". A cell has the same position
+        # bias to one of its words as that word has to the cell.
+        in_prompt = F.pad(text == word_id("digit"), (2, 0))[:, :-2].cumsum(dim=1) == 0
+        to_words = torch.where(
+            in_prompt[:, None, None], bias[..., N_CELLS:, :N_CELLS].mT, -torch.inf
+        )
+        bias = bias.expand(len(text), -1, -1, -1).clone()
+        bias[..., :N_CELLS, N_CELLS:] = to_words
+        return bias
 
     def position_ids(self, tokens: Tokens, given: Tensor | None = None) -> PositionIds:
         """The ids of the text in `tokens`: `given`, checked, or else the scheme's own."""
@@ -115,7 +148,7 @@ class Network(HookedRootModule):
         embed = self.hook_embed(torch.cat(parts, dim=1))
         places = F.pad(self.positions.embed(ids).to(embed.dtype), (0, 0, N_CELLS, 0))
         resid = embed + self.hook_pos_embed(places.expand_as(embed).clone())
-        bias = self.full_bias(ids)
+        bias = self.attention_bias(tokens[:, N_CELLS:], ids)
         for block in self.blocks:
             resid = block(resid, bias)
         return self.unembed(self.ln_final(resid))
@@ -145,6 +178,10 @@ class Network(HookedRootModule):
         kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
         everywhere = any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
         return everywhere or any(getattr(m, kind) for m in self.modules() for kind in kinds)
+
+    def needs_plain_passes(self) -> bool:
+        """Whether only `forward` on whole sequences gives this model's true outputs."""
+        return self.cfg.grid_sees_prompt or self.is_hooked()
 
     def require_eval(self, action: str) -> None:
         if self.training:

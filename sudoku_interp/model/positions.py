@@ -1,16 +1,23 @@
 """How text tokens learn where they stand. Cells have rows and columns instead."""
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from sudoku_interp.errors import InputError
 from sudoku_interp.model.config import SudokuConfig
+from sudoku_interp.model.cpu_kernels import runs_eagerly_on_cpu
+from sudoku_interp.model.devices import send
 from sudoku_interp.tasks.vocabulary import MAX_TEXT
 
 
 class Positions(nn.Module):
     """A scheme that tells nothing. Subclasses override any of its three methods."""
+
+    #: Whether `bias` covers the cells too. They then have the ids -36 to -1, in reading order.
+    biases_cells = False
 
     def __init__(self, cfg: SudokuConfig) -> None:
         super().__init__()
@@ -42,14 +49,42 @@ class Sinusoidal(Positions):
 class SortedRandomLabels(Sinusoidal):
     """Sinusoids of sorted labels: drawn for each text in training, and fixed in eval mode."""
 
-    def draw(self, batch: int, seed: int | None = None) -> Int[Tensor, "batch max_text"]:
+    def draw(
+        self, batch: int, seed: int | None = None, length: int = MAX_TEXT
+    ) -> Int[Tensor, "batch max_text"]:
+        """Return labels for texts of `length` words. These draw for the longest text regardless."""
+        return self._sorted(batch, seed, MAX_TEXT)
+
+    def _sorted(self, batch: int, seed: int | None, count: int) -> Int[Tensor, "batch max_text"]:
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         keys = torch.rand(batch, self.cfg.srl_labels, generator=generator, device="cpu")
-        return keys.argsort(dim=1)[:, :MAX_TEXT].sort(dim=1).values
+        labels = keys.argsort(dim=1)[:, :count].sort(dim=1).values
+        return torch.cat([labels, labels[:, -1:].expand(-1, MAX_TEXT - count)], dim=1)
 
     def ids(self, batch: int, length: int, device: torch.device) -> Int[Tensor, "#batch text"]:
-        labels = self.draw(batch) if self.training else self.draw(1, self.cfg.srl_seed)
-        return labels[:, :length].to(device, non_blocking=True)
+        if self.training:
+            # Training never feeds a text's last word in.
+            return send(self.draw(batch, None, min(length + 1, MAX_TEXT))[:, :length], device)
+        return send(self.draw(1, self.cfg.srl_seed)[:, :length], device)
+
+
+class LearnedSortedLabels(SortedRandomLabels):
+    """Sorted labels with a learned embedding each. A text draws as many labels as it has words."""
+
+    def __init__(self, cfg: SudokuConfig) -> None:
+        super().__init__(cfg)
+        self.W_pos = nn.Parameter(torch.randn(cfg.srl_labels, cfg.d_model))
+
+    def draw(
+        self, batch: int, seed: int | None = None, length: int = MAX_TEXT
+    ) -> Int[Tensor, "batch max_text"]:
+        return self._sorted(batch, seed, length)
+
+    def embed(self, ids: Int[Tensor, "#batch text"]) -> Float[Tensor, "#batch text d_model"]:
+        # Reading the values of a GPU tensor would make every forward pass wait for the device.
+        if runs_eagerly_on_cpu(ids) and ((ids < 0) | (ids >= len(self.W_pos))).any():
+            raise InputError(f"learned labels take position ids from 0 to {len(self.W_pos) - 1}.")
+        return F.embedding(ids, self.W_pos)
 
 
 class ALiBi(Positions):
@@ -62,8 +97,17 @@ class ALiBi(Positions):
         return -slopes[:, None, None] * distance
 
 
+class WholeSequenceALiBi(ALiBi):
+    """ALiBi as a language model has it, which counts the cells as the first 36 tokens."""
+
+    biases_cells = True
+
+
 SCHEMES: dict[str, type[Positions]] = {
     "sinusoidal": Sinusoidal,
     "alibi": ALiBi,
+    "alibi-whole": WholeSequenceALiBi,
     "srl": SortedRandomLabels,
+    "srl-learned": LearnedSortedLabels,
+    "none": Positions,
 }

@@ -16,7 +16,7 @@ from sudoku_interp.model.layers import Stream
 from sudoku_interp.model.network import Logits, Network, PositionIds
 
 
-def _narrowed(resid: Stream) -> Stream:
+def narrowed(resid: Stream) -> Stream:
     """Under autocast on a CPU, a float32 stream would be cast again for every product."""
     is_mixed = resid.is_cpu and torch.is_autocast_enabled("cpu")
     return resid.to(torch.get_autocast_dtype("cpu")) if is_mixed else resid
@@ -37,18 +37,18 @@ class Prefix:
 
     @classmethod
     def of_grid(cls, model: Network, grid: Int[Tensor, "batch 36"]) -> "Prefix":
-        if not torch.compiler.is_compiling() and model.is_hooked():
+        if model.needs_plain_passes():
             raise InputError(
-                "a shared-grid run cannot honour hooks; call the model itself instead."
+                "a shared-grid run cannot honour hooks or a changed mask; call the model itself instead."
             )
-        resid, keys, values = _narrowed(model.embed_grid(grid)), [], []
+        resid, keys, values = narrowed(model.embed_grid(grid)), [], []
         for layer, block in model.each_block():
             # Nothing reads the cells after the last layer, so it needs no queries there.
             if layer == model.cfg.n_layers - 1:
                 k, v = block.project(resid, ("k", "v"), fused=True)
             else:
                 q, k, v = block.project(resid, fused=True)
-                resid = block.finish(resid, q, k, v, None, fused=True)
+                resid = block.finish(resid, q, k, v, model.grid_bias(), fused=True)
             keys.append(k)
             values.append(v)
         return cls(model, keys, values)
@@ -57,12 +57,14 @@ class Prefix:
         self,
         text: Int[Tensor, "batch new"],
         ids: PositionIds,
-        read: Int[Tensor, "read"] | slice = slice(None),
+        read: Int[Tensor, "read"] | slice | None = None,
     ) -> tuple[Logits, "Prefix"]:
         """Logits at the new positions in `read`, and the longer prefix. `ids` spans all text."""
         model, new = self.model, text.shape[1]
+        # As a default argument, a slice stops torch 2.11's compiler.
+        read = slice(None) if read is None else read
         embed = model.embed_text(text)
-        resid = _narrowed(embed + model.positions.embed(ids[:, -new:]).to(embed.dtype))
+        resid = narrowed(embed + model.positions.embed(ids[:, -new:]).to(embed.dtype))
         bias, keys, values = model.text_bias(ids, new), [], []
         for layer, block in model.each_block():
             if layer == model.cfg.n_layers - 1:

@@ -18,6 +18,7 @@ from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.conditions import Condition
 from sudoku_interp.tasks.generate import (
     every_hidden_single,
+    every_strict_pair,
     full_houses,
     hidden_singles,
     make_rng,
@@ -34,17 +35,17 @@ WITHIN, HELD_OUT = "within", "held_out"
 _MOST_GRIDS = 2000
 
 
-def scoring_ids(model: Network, n: int) -> PositionIds:
+def scoring_ids(model: Network, n: int, length: int = MAX_TEXT) -> PositionIds:
     """One draw of sorted random labels can be a lucky one, so each problem gets its own."""
     if isinstance(model.positions, SortedRandomLabels):
-        return model.positions.draw(n, model.cfg.srl_seed)
+        return model.positions.draw(n, model.cfg.srl_seed, length)
     return model.positions.ids(1, MAX_TEXT, torch.device("cpu")).expand(n, -1)
 
 
 def mark_model(model: Network, problems: Problems) -> Marks:
     """Which final answers and which whole sequences the model gets right."""
     model.require_eval("evaluation")
-    ids = scoring_ids(model, len(problems))
+    ids = scoring_ids(model, len(problems), len(problems.format))
     # Only replies that go wrong have to be written out token by token.
     whole = (
         np.zeros(len(problems), bool)
@@ -66,13 +67,15 @@ def summarise(final: Bool[np.ndarray, "n"], whole: Bool[np.ndarray, "n"]) -> dic
 
 
 def generated_sets(
-    condition: Condition, n: int, seed: int = 0, pool: Pool = "test"
+    condition: Condition, n: int, seed: int = 0, pool: Pool = "test", strict: bool = False
 ) -> dict[str, Problems]:
     """Fresh problems of every kind that a condition trains on or holds out."""
     check_int("the seed", seed, 0)
     scopes = {WITHIN: condition.split.trained, HELD_OUT: condition.split.held_out}
     sets = {
-        name: hidden_singles(n, scope, seed=(seed, i), pool=pool, steps=condition.stepwise)
+        name: hidden_singles(
+            n, scope, seed=(seed, i), pool=pool, steps=condition.stepwise, strict=strict
+        )
         for i, (name, scope) in enumerate(scopes.items())
         if scope
     }
@@ -87,7 +90,7 @@ def generated_sets(
 
 
 def puzzle_sets(
-    condition: Condition, puzzles: Sequence[Grid], n: int, seed: int = 0
+    condition: Condition, puzzles: Sequence[Grid], n: int, seed: int = 0, strict: bool = False
 ) -> dict[str, Problems]:
     """The Hidden Singles that these grids hold: up to `n` a set, and half of that an answer."""
     n, rng = check_int("the number of problems", n, 1), make_rng(seed)
@@ -97,13 +100,22 @@ def puzzle_sets(
     every = every_hidden_single(grids, steps=condition.stepwise)
     if not len(every):
         raise InputError("these grids have no empty cell that can take a digit, so nothing to ask.")
-    sets = {}
+    sets, pairs = {}, every_strict_pair(grids, steps=condition.stepwise) if strict else None
     for name, scope in {
         WITHIN: condition.split.trained,
         HELD_OUT: condition.split.held_out,
     }.items():
-        if scope and (inside := scope.contains(every)).any():
+        if scope and pairs is not None:
+            whole_pairs = np.flatnonzero(scope.contains(pairs).reshape(-1, 2).all(axis=1))
+            if len(chosen := rng.permutation(whole_pairs)[: -(-n // 2)]):
+                sets[name] = pairs[(2 * chosen[:, None] + (0, 1)).ravel()]
+        elif scope and (inside := scope.contains(every)).any():
             sets[name] = balanced(every[inside], n, rng)
+    if strict and not sets:
+        raise InputError(
+            f"these {len(grids)} grids hold no strict pair of Hidden Singles. Give more grids, or "
+            "score them on the usual problems."
+        )
     if condition.has_subtasks:
         asked = every[rng.permutation(len(every))[:n]]
         lines = replace(asked, cells=asked.cells[:, : condition.naked_lines])

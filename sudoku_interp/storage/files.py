@@ -2,9 +2,10 @@
 
 import json
 import os
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,18 @@ Header = dict[str, Any]
 
 #: The version of each format that this release writes, and the newest that it reads.
 VERSIONS = {
-    "checkpoint": 2,
-    "run": 3,
-    "run-state": 1,
+    "checkpoint": 3,
+    "run": 4,
+    "run-state": 2,
     "result": 1,
     "report": 2,
     "sweep": 1,
-    "sweep-job": 2,
+    "sweep-job": 3,
 }
 _PROJECT = "sudoku-interp"
 #: A run's state holds three copies of the largest model that a config allows.
 _MOST_JSON_BYTES, _MOST_ARRAY_BYTES = 200_000_000, 8_000_000_000
+_REPLACE_TRIES = 100
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:
@@ -43,9 +45,19 @@ def write_bytes(path: PathLike, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses while anyone, such as a sweep's driver, is reading the target. So wait."""
+    for _ in range(_REPLACE_TRIES):
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(0.05)
+    source.replace(target)
 
 
 def refuse_overwrite(path: PathLike, overwrite: bool) -> None:

@@ -20,6 +20,13 @@ def candidates(grids: Grids) -> Bool[np.ndarray, "n 36 6"]:
     return unblocked(grids) & (grids == 0)[..., None]
 
 
+def candidate_bits(grids: Grids) -> Int[np.ndarray, "n 36"]:
+    """Return each cell's candidates as a byte, in which bit d is set if it can contain digit d."""
+    held = np.left_shift(np.uint8(1), np.ascontiguousarray(grids.T, dtype=np.uint8))
+    seen = np.bitwise_or.reduce(held[_PEER_LIST], axis=1)
+    return (~seen & np.uint8(0b1111110)).T * (grids == 0)
+
+
 def blockers(
     grids: Grids, cells: Int[np.ndarray, "n"], digits: Int[np.ndarray, "n"]
 ) -> Bool[np.ndarray, "n 36"]:

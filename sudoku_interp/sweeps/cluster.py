@@ -26,14 +26,14 @@ Parcel = list[tuple[str, bytes]]
 class _Node:
     """The actor that looks after one job's process."""
 
-    def start(self, name: str, parcel: Parcel, cpus: int, device: str, release: str) -> None:
+    def start(self, name: str, parcel: Parcel, cpus: int, gpus: float, release: str) -> None:
         if release != __version__:
             raise InputError(f"a node has sudoku-interp {__version__}, and the driver {release}.")
         self._paths = JobFiles(Path(tempfile.mkdtemp(prefix="sudoku-interp-")), name)
         for path, content in parcel:
             write_bytes(self._paths.root / path, content)
         self._sent = {path: _stamp(path) for path in self._paths.present()}
-        self._process = Process(self._paths, cpus, device, {})
+        self._process = Process(self._paths, cpus, gpus, {})
 
     def news(self) -> tuple[str | None, Parcel]:
         time.sleep(1)
@@ -63,8 +63,7 @@ class Remote:
         self._ray, self._paths, self._begun = ray, paths, False
         self._actor = ray.remote(_Node).options(num_cpus=job.cpus, num_gpus=gpus).remote()
         parcel = [(p.relative_to(paths.root).as_posix(), p.read_bytes()) for p in paths.present()]
-        device = "cuda" if gpus else "cpu"
-        self._call = self._actor.start.remote(job.name, parcel, job.cpus, device, __version__)
+        self._call = self._actor.start.remote(job.name, parcel, job.cpus, gpus, __version__)
 
     def ended(self) -> str | None:
         if not self._ray.wait([self._call], timeout=0)[0]:
@@ -107,7 +106,8 @@ class Cluster:
         return [(size.get("CPU", 0), size.get("GPU", 0)) for size in sizes]
 
     def _share(self, job: Job) -> float:
-        return float(any(gpus for _, gpus in self._nodes())) if job.gpus is None else job.gpus
+        has_gpus = any(gpus for _, gpus in self._nodes())
+        return job.usual_gpus * has_gpus if job.gpus is None else job.gpus
 
     def check(self, job: Job) -> None:
         share = self._share(job)

@@ -16,8 +16,9 @@ class Job:
     #: The leading columns of this job's rows in the table.
     labels: dict[str, Any]
     cpus: int = 1
-    #: The share of one GPU. None takes a whole one where there are any.
+    #: The share of one GPU. None takes `usual_gpus` where there are any GPUs.
     gpus: float | None = None
+    usual_gpus: float = 1
     snapshot_every: int | None = None
     #: Files that the worker needs, by the name that it finds them under.
     inputs: dict[str, Path | bytes] = field(default_factory=dict)

@@ -9,23 +9,32 @@ from sudoku_interp.errors import InputError
 from sudoku_interp.sweeps.job import Job, JobFiles
 
 # glibc would otherwise return every large tensor to the system, and fault it in again.
-_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
+ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
 
 
 class Process:
-    def __init__(self, paths: JobFiles, cpus: int, device: str, env: dict[str, str]) -> None:
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(cpus))
+    def __init__(self, paths: JobFiles, cpus: int, gpus: float, env: dict[str, str]) -> None:
+        threads = dict.fromkeys(_THREAD_COUNTS, str(cpus))
         # The worker must import this copy of the package, wherever that came from.
         home = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         module = "sudoku_interp.sweeps.worker"
         with paths.log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(paths.root.resolve()), paths.name, device],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    module,
+                    str(paths.root.resolve()),
+                    paths.name,
+                    str(gpus),
+                ],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 env={
-                    **_ALLOCATOR,
+                    **ALLOCATOR,
                     **os.environ,
                     **threads,
                     **env,
@@ -55,7 +64,7 @@ class Local:
         self._held: dict[str, tuple[int, str | None, float]] = {}
 
     def _share(self, job: Job) -> float:
-        return float(bool(self._gpus)) if job.gpus is None else job.gpus
+        return job.usual_gpus * bool(self._gpus) if job.gpus is None else job.gpus
 
     def check(self, job: Job) -> None:
         if job.cpus > self._cpus:
@@ -77,7 +86,7 @@ class Local:
         gpu = min(loads, key=loads.__getitem__) if share else None
         self._held[job.name] = job.cpus, gpu, share
         env = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
-        return Process(paths, job.cpus, "cuda" if share else "cpu", env)
+        return Process(paths, job.cpus, share, env)
 
     def release(self, job: Job) -> None:
         del self._held[job.name]

@@ -25,10 +25,11 @@ from sudoku_interp.training.recipes import Recipe, get_recipe
 from sudoku_interp.training.settings import Settings
 
 MOST_JOBS = 10_000
+_SMALL_TRAINING_GPUS = 1 / 8
 _MOST_BYTES = 1_000_000
 _COMMON = ("name", "seeds", "recipe", "set", "vary", "cpus", "gpus")
 _KEYS = {
-    "train": ("conditions", "steps", "precision", "snapshot_every", *_COMMON),
+    "train": ("conditions", "steps", "precision", "snapshot_every", "pool", *_COMMON),
     "probe": ("probes", "models", "puzzles", *_COMMON),
 }
 _RECIPE_FIELDS = [f.name for f in fields(Recipe) if f.name != "name"]
@@ -166,12 +167,14 @@ def _trainings(block: Block, recipes: dict[str, str]) -> Iterator[Job]:
     grid = product(_listed(block, "seeds", [0]), _listed(block, "conditions"), _grid(block))
     for seed, name, (changes, varied) in grid:
         condition, recipe = _changed(get_condition(_text("a condition", name)), base, changes)
-        settings = Settings(condition, recipe, seed, precision or "float32", block.get("steps"))
+        steps, pool = block.get("steps"), block.get("pool", "test")
+        settings = Settings(condition, recipe, seed, precision or "float32", steps, pool)
         yield Job(
             _name(block, f"{name}-seed{seed}", varied),
             "train",
             json.loads(json.dumps({**asdict(settings), "precision": precision})),
             {"condition": name, "recipe": recipe.name, "seed": seed, **varied},
+            usual_gpus=_SMALL_TRAINING_GPUS if settings.is_small else 1,
             snapshot_every=every,
         )
 

@@ -74,7 +74,7 @@ def sweep(
 def _on(job: Job, device: Device) -> Job:
     if device is None:
         return job
-    return replace(job, gpus=0 if str(device) == "cpu" else job.gpus or 1)
+    return replace(job, gpus=0 if str(device) == "cpu" else job.gpus or job.usual_gpus)
 
 
 def _backend(address: str | None, device: Device) -> Local | Cluster:

@@ -1,4 +1,7 @@
-"""The process that does one job: `python -m sudoku_interp.sweeps.worker ROOT NAME DEVICE`."""
+"""The process that does one job: `python -m sudoku_interp.sweeps.worker ROOT NAME GPUS`.
+
+GPUS is the job's share of one GPU, or 0 for the CPU.
+"""
 
 import inspect
 import json
@@ -16,7 +19,9 @@ from sudoku_interp.sweeps.job import MODEL_INPUT, PUZZLES_INPUT, JobFiles
 
 
 def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any]:
+    from sudoku_interp.interp.diagnosis.mistakes import first_mistakes
     from sudoku_interp.interp.evaluation import Evaluation
+    from sudoku_interp.model.scoring import HELD_OUT, WITHIN, score_sets
     from sudoku_interp.tasks.conditions import Condition
     from sudoku_interp.training.folder import RunFolder
     from sudoku_interp.training.recipes import Recipe
@@ -25,12 +30,25 @@ def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any
     given = dict(order["settings"])
     condition, recipe = Condition.from_dict(given.pop("condition")), Recipe(**given.pop("recipe"))
     options = {"snapshot_every": order["snapshot_every"], "device": device, **given}
-    source = train(condition, paths.output, recipe=recipe, **options).provenance
-    assert source is not None
-    frame = Evaluation(source.scores, str(condition.split)).to_frame()
+    model, folder = (
+        train(condition, paths.output, recipe=recipe, **options),
+        RunFolder(paths.output),
+    )
+    source, settings = model.provenance, folder.read_settings()
+    assert source is not None and settings is not None
+    scores, more = source.scores, {}
+    if settings.pool == "validation":
+        # A trial's weights are seldom kept, so its record holds whatever is asked of it later.
+        usual, strict = settings.final_sets(), settings.final_sets(strict=True)
+        scores |= score_sets(
+            model, {f"strict_{k}": strict[k] for k in (WITHIN, HELD_OUT) if k in strict}
+        )
+        if HELD_OUT in usual:
+            more["held_out_mistakes"] = first_mistakes(model, usual[HELD_OUT][:256])
+    frame = Evaluation(scores, str(condition.split)).to_frame()
     frame.insert(0, "precision", source.precision)
     frame.insert(0, "updates", source.updates)
-    return {"columns": _columns(frame), "curve": RunFolder(paths.output).curve()}
+    return {"columns": _columns(frame), "curve": folder.curve(), "stints": folder.stints(), **more}
 
 
 def _probe(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any]:
@@ -79,12 +97,16 @@ def _die_with_parent() -> None:
     os._exit(1)
 
 
-def main(root: str, name: str, device: str) -> None:
+def main(root: str, name: str, gpus: str) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     paths = JobFiles(Path(root), name)
     order = files.read_json(paths.order, "sweep-job")
     try:
-        outcome = (_train if order["kind"] == "train" else _probe)(order, paths, device)
+        from sudoku_interp.model.memory import gpu_share
+
+        work = _train if order["kind"] == "train" else _probe
+        with gpu_share(float(gpus) or 1):
+            outcome = work(order, paths, "cuda" if float(gpus) else "cpu")
     except Exception as error:
         traceback.print_exc()
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "

@@ -7,16 +7,18 @@ from scipy.special import expit
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.sudoku import rules
+from sudoku_interp.sudoku.geometry import HOUSES
 from sudoku_interp.tasks.batch import Problems
 
 
 def audit_shortcuts(problems: Problems) -> dict[str, float]:
-    """The final-answer accuracy of three shortcuts. Chance is 0.5 on a balanced set.
+    """The final-answer accuracy of four shortcuts. Chance is 0.5 on a balanced set.
 
     `majority` always gives the commoner answer. `digit_blind` never reads the prompt's digit: it
     says yes if some digit has the goal as its only place. `counts` is a logistic regression on the
     number of clues, of copies of the digit and of empty cells in the house, fitted on the first
-    half of the problems and scored on the second.
+    half of the problems and scored on the second. `other_house` answers correctly, but for another
+    house of the goal cell: for each kind of asked house, whichever other kind scores better.
     """
     problems = Problems.of(problems)
     if problems.format.task != "hidden_single" or len(problems) < 4:
@@ -39,7 +41,20 @@ def audit_shortcuts(problems: Problems) -> dict[str, float]:
         "majority": float(max(answers.mean(), 1 - answers.mean())),
         "digit_blind": float((some_digit == answers).mean()),
         "counts": float((guesses == answers[half:]).mean()),
+        "other_house": _other_house_accuracy(problems),
     }
+
+
+def _other_house_accuracy(problems: Problems) -> float:
+    right = 0
+    for asked in range(len(HOUSES)):
+        some = problems[problems.houses == asked]
+        parts = some.format, some.grids, some.digits, some.goals
+        others = (np.full(len(some), house) for house in range(len(HOUSES)) if house != asked)
+        right += max(
+            (Problems.about_goals(*parts, h).answers == some.answers).sum() for h in others
+        )
+    return float(right / len(problems))
 
 
 def _fit_logistic(

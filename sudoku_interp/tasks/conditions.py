@@ -32,11 +32,17 @@ class Condition:
     naked_shift: int = 0
     #: Whether a candidate digit has its own embedding, apart from row and column numerals.
     own_digits: bool = False
+    #: Whether `can_contain` or `is_filled` is part of the prompt, and not written by the model.
+    question_supplied: bool = False
+    #: Whether the cells attend to the prompt, up to its digit, as well as to each other.
+    grid_sees_prompt: bool = False
+    #: Whether the Hidden Singles in training are strict pairs.
+    strict: bool = False
 
     def __post_init__(self) -> None:
         check_choice("regime", self.regime, REGIMES)
-        check_choice("value of stepwise:", self.stepwise, (True, False))
-        check_choice("value of own_digits:", self.own_digits, (True, False))
+        for name in ("stepwise", "own_digits", "question_supplied", "grid_sees_prompt", "strict"):
+            check_choice(f"value of {name}:", getattr(self, name), (True, False))
         check_int("naked_shift", self.naked_shift, 0, 1000)
         check_float("alibi_scale", self.alibi_scale, 0)
         check_float("wrong_digit_share", self.wrong_digit_share, 0, 1)

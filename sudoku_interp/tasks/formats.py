@@ -100,6 +100,10 @@ class Format:
             return self.verdicts | (np.array(self.roles) == "eos")
         return np.arange(len(self)) > self.position("candidate")
 
+    def written(self, question_supplied: bool) -> Bool[np.ndarray, "text"]:
+        """Return `generated`, less the question word for a model that is given it."""
+        return self.generated & ~(question_supplied & (np.array(self.roles) == "question"))
+
 
 HIDDEN_SINGLE = Format("hidden_single")
 DIRECT_HIDDEN_SINGLE = Format("hidden_single", lines=0)

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Int
 
 from sudoku_interp.errors import InputError, check_float, check_int
 from sudoku_interp.sudoku import rules
-from sudoku_interp.sudoku.geometry import HOUSEMATES, HOUSES, N_CELLS, ROW_OF, SIZE, Grids
+from sudoku_interp.sudoku.geometry import DIGITS, HOUSEMATES, HOUSES, N_CELLS, ROW_OF, SIZE, Grids
 from sudoku_interp.sudoku.sampling import CLUES, Pool, random_grids
 from sudoku_interp.sudoku.symmetry import random_names, relabel
 from sudoku_interp.tasks import formats
@@ -52,18 +52,22 @@ def hidden_singles(
     steps: bool = True,
     clues: tuple[int, int] = CLUES,
     clumping: float = 0,
+    strict: bool = False,
 ) -> Problems:
     """Hidden Singles in adjacent pairs: one grid, goal and house, with a "yes" and a "no" digit.
 
     Pairing makes it useless to guess the candidate from the grid. Pairs are found with any digits
     and then renamed into `scope`, so trained and held-out digits meet equally hard problems. A
     scope of one digit renames each half of a pair on its own.
+
+    In a `strict` pair, the "yes" holds in the asked house alone, and the grid has equally many
+    copies of the two digits. Checking another house or counting copies then scores 50%.
     """
     n, scope, rng = _how_many(n), scope or Scope(), make_rng(seed)
     n_pairs = -(-n // 2)
     per_house = -(-n_pairs // len(scope.houses))
     found = [
-        _find_pairs(per_house, HOUSES.index(house), scope, rng, pool, clues, clumping)
+        _find_pairs(per_house, HOUSES.index(house), scope, rng, pool, clues, clumping, strict)
         for house in scope.houses
     ]
     order = rng.permutation(per_house * len(found))[:n_pairs]
@@ -81,6 +85,33 @@ def hidden_singles(
     return problems if len(scope.digits) > 1 else problems.with_digit(scope.digits[0])
 
 
+def _digits_by_answer(
+    grids: Grids, house: int, strict: bool
+) -> tuple[Bool[np.ndarray, "n 36 6"], Bool[np.ndarray, "n 36 6"]]:
+    """Return the digits that each goal cell can be asked about for a "yes", and for a "no"."""
+    can = rules.candidates(grids)
+
+    def fits_elsewhere(house: int) -> np.ndarray:
+        return can[:, HOUSEMATES[house]].any(axis=2)
+
+    elsewhere = fits_elsewhere(house)
+    yes, no = can & ~elsewhere, can & elsewhere
+    if strict:
+        others = [fits_elsewhere(other) for other in range(len(HOUSES)) if other != house]
+        yes, no = yes & others[0] & others[1], no & others[0] & others[1]
+        # A solvable grid has at most one "yes" digit for a cell.
+        copies = (grids[..., None] == DIGITS).sum(axis=1)[:, None]
+        no &= copies == np.where(yes, copies, -1).max(axis=2, keepdims=True)
+    return yes, no
+
+
+def _has_lone_hidden_single(grids: Grids, house: int) -> Bool[np.ndarray, "n"]:
+    """Return which grids have a cell forced in this kind of house alone. It is a quick sieve."""
+    can = np.ascontiguousarray(rules.candidate_bits(grids).T)
+    elsewhere = list(np.bitwise_or.reduce(can[HOUSEMATES], axis=2))
+    return (can & ~elsewhere.pop(house) & elsewhere[0] & elsewhere[1]).any(axis=0)
+
+
 def _find_pairs(
     n: int,
     house: int,
@@ -89,14 +120,18 @@ def _find_pairs(
     pool: Pool,
     clues: tuple[int, int],
     clumping: float,
+    strict: bool,
 ) -> list[np.ndarray]:
     rounds, total = [], 0
+    # Where only its box forces a cell, the box's other row is full, so two cells at most are empty.
+    fewest_empty = 2 if strict and HOUSES[house] == "box" else MIN_EMPTY_HOUSEMATES
     while total < n:
-        grids = random_grids(min(_ROUND, 4 * n + 64), rng, pool, clues, clumping)
-        can = rules.candidates(grids)
-        elsewhere = can[:, HOUSEMATES[house]].any(axis=2)
-        yes, no = can & ~elsewhere, can & elsewhere
-        roomy = (grids[:, HOUSEMATES[house]] == 0).sum(axis=2) >= MIN_EMPTY_HOUSEMATES
+        size = _ROUND if strict else min(_ROUND, 4 * n + 64)
+        grids = random_grids(size, rng, pool, clues, clumping)
+        if strict:
+            grids = grids[_has_lone_hidden_single(grids, house)]
+        yes, no = _digits_by_answer(grids, house, strict)
+        roomy = (grids[:, HOUSEMATES[house]] == 0).sum(axis=2) >= fewest_empty
         usable = yes.any(axis=2) & no.any(axis=2) & roomy & np.isin(ROW_OF + 1, scope.rows)
         kept = np.flatnonzero(usable.any(axis=1))
         goals = choose(usable[kept], rng)
@@ -200,3 +235,16 @@ def every_hidden_single(grids: Grids, *, steps: bool = True) -> Problems:
     houses = np.arange(len(index)) % len(HOUSES)
     problems = Problems.about_goals(formats.HIDDEN_SINGLE, grids[index], digits + 1, goals, houses)
     return problems if steps else replace(problems, format=formats.DIRECT_HIDDEN_SINGLE)
+
+
+def every_strict_pair(grids: Grids, *, steps: bool = True) -> Problems:
+    """Return every strict pair that these grids hold, each "yes" followed by its "no"."""
+    found = []
+    for house in range(len(HOUSES)):
+        yes, no = _digits_by_answer(grids, house, strict=True)
+        index, goals, wrong = np.nonzero(no)
+        digits = np.column_stack([yes[index, goals].argmax(axis=1), wrong]).ravel() + 1
+        form = formats.HIDDEN_SINGLE if steps else formats.DIRECT_HIDDEN_SINGLE
+        asked = grids[index.repeat(2)], digits, goals.repeat(2), np.full(len(digits), house)
+        found.append(Problems.about_goals(form, *asked))
+    return Problems.of(found)

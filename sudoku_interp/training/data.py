@@ -10,6 +10,7 @@ from sudoku_interp.tasks import generate
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.conditions import Condition
 from sudoku_interp.training.recipes import Recipe
+from sudoku_interp.training.settings import Settings
 
 
 def training_sets(condition: Condition, recipe: Recipe, seed: int) -> dict[str, Problems]:
@@ -23,6 +24,7 @@ def training_sets(condition: Condition, recipe: Recipe, seed: int) -> dict[str, 
         pool="train",
         steps=condition.stepwise,
         clumping=recipe.clumping,
+        strict=condition.strict,
     )
     if not condition.has_subtasks:
         return {"hidden_single": hidden}
@@ -47,13 +49,14 @@ def training_sets(condition: Condition, recipe: Recipe, seed: int) -> dict[str, 
 class TaskData:
     """One task's problems on the device. A batch depends only on the seed and the update."""
 
-    def __init__(self, problems: Problems, recipe: Recipe, seed: int, device: torch.device) -> None:
-        form = problems.format
+    def __init__(self, problems: Problems, settings: Settings, device: torch.device) -> None:
+        form, recipe, seed = problems.format, settings.recipe, settings.seed
+        written = form.written(settings.condition.question_supplied)
         self.grids = torch.as_tensor(problems.grids, device=device)
         self.text = torch.as_tensor(problems.text.astype(np.int8), device=device)
         #: The positions whose next token is trained, and the weight of each.
-        self.read = torch.as_tensor(np.flatnonzero(form.generated) - 1, device=device)
-        weights = np.where(form.verdicts, recipe.answer_weight, 1)[form.generated]
+        self.read = torch.as_tensor(np.flatnonzero(written) - 1, device=device)
+        weights = np.where(form.verdicts, recipe.answer_weight, 1)[written]
         self.weights = torch.as_tensor(weights / weights.sum(), dtype=torch.float32, device=device)
         self.batch_size, self.seed = min(recipe.batch_size, len(problems)), seed
         self._epoch, self._order = -1, self.read

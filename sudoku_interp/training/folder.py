@@ -4,6 +4,7 @@ import json
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.scoring import Scores
@@ -54,6 +55,14 @@ class RunFolder:
                 for name in log[0]["validation"]
             },
         }
+
+    def stints(self) -> list[dict[str, Any]]:
+        """Return the device, updates and seconds of each process that has trained in this folder."""
+        if not self.state_file.exists():
+            return []
+        return files.read_arrays(self.state_file, "run-state", header_only=True)[0].get(
+            "stints", []
+        )
 
     def snapshot_file(self, update: int) -> Path:
         return self.path / "snapshots" / f"update-{update:06d}.safetensors"

@@ -20,8 +20,11 @@ _ITERATIONS = 5
 def orthogonalise(x: Float[Tensor, "n rows columns"]) -> Float[Tensor, "n rows columns"]:
     if x.shape[1] > x.shape[2]:
         return orthogonalise(x.mT).mT
+    if len(x) > 1 and x.is_cpu and x.dtype == torch.float32:
+        # One matrix at a time stays in the processor's cache. In bfloat16, the calls cost more.
+        return torch.cat([orthogonalise(one) for one in x.split(1)])
     a, b, c = _COEFFICIENTS
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = x.contiguous() / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

@@ -71,6 +71,8 @@ class Recipe:
     clumping: float = 0.0
     #: Multiplies the condition's ALiBi slopes.
     alibi_scale: float = 1.0
+    #: The standard deviation of the words' first embeddings. The cells' is 1.
+    word_scale: float = 1.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.adam_betas, Sized) or len(self.adam_betas) != 2:
@@ -89,7 +91,7 @@ class Recipe:
             check_float(name, getattr(self, name), 0, 1)
         for name in ("adam_lr", "muon_lr", "clip", "answer_weight"):
             check_float(name, getattr(self, name), 0)
-        for name in ("embedding_rate", "weight_decay", "alibi_scale"):
+        for name in ("embedding_rate", "weight_decay", "alibi_scale", "word_scale"):
             check_float(name, getattr(self, name), 0)
         for name in ("goal_accuracy", "curriculum_accuracy"):
             check_float(name, getattr(self, name), 0, 1)

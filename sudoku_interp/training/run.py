@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from sudoku_interp.errors import InputError, check_int
-from sudoku_interp.model.devices import Device, resolve_device
+from sudoku_interp.model.devices import Device, device_name, resolve_device
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.scoring import generated_sets, score_sets
+from sudoku_interp.model.scoring import score_sets
 from sudoku_interp.storage.files import PathLike, write_bytes
+from sudoku_interp.sudoku.sampling import Pool
 from sudoku_interp.tasks.conditions import Condition, get_condition
 from sudoku_interp.training.folder import RunFolder
 from sudoku_interp.training.recipes import Recipe, get_recipe
@@ -33,12 +34,15 @@ def train(
     device: Device = None,
     progress: bool = True,
     compiled: bool | None = None,
+    pool: Pool = "test",
 ) -> HookedSudokuTransformer:
     """Train a model in the folder `out`, and return it as `from_pretrained(out)` would.
 
-    The same call again resumes, bit for bit on the same machine and threads. `steps` sets an exact
-    number of updates; a larger one trains a run on, keeping its finished model as a snapshot.
-    Updates are `compiled` by default on a GPU only.
+    The same call again resumes. On the same CPU and threads it does so bit for bit, and on a GPU
+    only up to rounding. `steps` sets an exact number of updates; a larger one trains a run on,
+    keeping its finished model as a snapshot. By default, updates are `compiled` on a GPU in runs
+    of 20,000 or more, and a resumed run keeps its choice. The final scores are on problems from
+    `pool`: use "validation" while you choose a recipe.
     """
     target, folder = resolve_device(device), RunFolder(out)
     if snapshot_every is not None:
@@ -48,17 +52,25 @@ def train(
     if earlier and recipe in (earlier.recipe.name, earlier.recipe.name.rpartition("-")[0]):
         recipe = earlier.recipe
     precision = precision or (earlier.precision if earlier else best_precision(target))
-    wanted = Settings(get_condition(condition), get_recipe(recipe), seed, precision, steps)
+    wanted = Settings(get_condition(condition), get_recipe(recipe), seed, precision, steps, pool)
 
     gpus = [target] if target.type == "cuda" else []
     with folder.claimed(), torch.random.fork_rng(gpus), torch.enable_grad():
         if stored := folder.read_settings():
             _check_resumable(stored, wanted, folder)
         if wanted != stored or not _is_complete(folder, wanted):
-            trainer = Trainer(wanted, target, bool(gpus) if compiled is None else compiled)
+            trainer = Trainer(
+                wanted, target, _compiles(wanted, target, folder) if compiled is None else compiled
+            )
             _resume(trainer, folder, stored)
             _run(trainer, folder, snapshot_every, progress)
     return HookedSudokuTransformer.from_pretrained(folder.path, device=target)
+
+
+def _compiles(settings: Settings, device: torch.device, folder: RunFolder) -> bool:
+    """Compiled updates draw other dropout masks, so a run stays as it was on the same hardware."""
+    here = [stint for stint in folder.stints() if stint["device"] == device_name(device)]
+    return here[-1]["compiled"] if here else device.type == "cuda" and settings.repays_compiling
 
 
 def _check_resumable(stored: Settings, wanted: Settings, folder: RunFolder) -> None:
@@ -111,6 +123,6 @@ def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progre
                 folder.save(trainer)
                 saved = time.monotonic()
             bar.update(task, completed=trainer.done, total=trainer.total)
-    console.print(f"Scoring on {settings.recipe.test_size} test problems a set.", highlight=False)
-    tests = generated_sets(settings.condition, settings.recipe.test_size)
-    folder.save(trainer, score_sets(trainer.model.eval(), tests))
+    size = settings.recipe.test_size
+    console.print(f"Scoring on {size} {settings.pool} problems a set.", highlight=False)
+    folder.save(trainer, score_sets(trainer.model.eval(), settings.final_sets()))

@@ -5,13 +5,21 @@ from typing import Any, Literal, Self
 
 import torch
 
-from sudoku_interp.errors import check_choice, check_int
+from sudoku_interp.errors import InputError, check_choice, check_int
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.positions import SCHEMES
+from sudoku_interp.model.scoring import generated_sets
+from sudoku_interp.sudoku.sampling import Pool
+from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.conditions import Condition
 from sudoku_interp.training.recipes import Recipe
 
 Precision = Literal["float32", "bfloat16"]
+
+#: Compiling takes a minute or two and saves milliseconds an update, so a shorter run is not repaid.
+_UPDATES_TO_REPAY_COMPILING = 20_000
+#: Weights times batch size. `fast-2` has a sixth of this, and `paper` over four times as much.
+_MOST_WORK_OF_A_SMALL_UPDATE = 100_000_000
 
 
 def best_precision(device: torch.device) -> Precision:
@@ -31,13 +39,20 @@ class Settings:
     precision: Precision
     #: An exact number of updates, in place of the recipe's own rule.
     steps: int | None = None
+    #: Where the problems for the final scores come from. A trial of a recipe uses "validation".
+    pool: Pool = "test"
 
     def __post_init__(self) -> None:
         check_int("the seed", self.seed, 0, 2**32 - 1)
         check_choice("precision", self.precision, ("float32", "bfloat16"))
+        check_choice("pool", self.pool, ("test", "validation"))
         if self.steps is not None:
             check_int("steps", self.steps, 1)
         check_choice("position scheme", self.config().positions, SCHEMES)
+        if self.condition.naked_shift and self.condition.positions == "srl-learned":
+            raise InputError(
+                "naked_shift would move learned labels past the last one. Set it to 0."
+            )
 
     def config(self) -> SudokuConfig:
         recipe = self.recipe
@@ -55,6 +70,8 @@ class Settings:
             positions=self.condition.positions,
             alibi_scale=self.condition.alibi_scale * recipe.alibi_scale,
             own_digits=self.condition.own_digits,
+            question_supplied=self.condition.question_supplied,
+            grid_sees_prompt=self.condition.grid_sees_prompt,
             device="cpu",
         )
 
@@ -62,10 +79,27 @@ class Settings:
     def planned(self) -> int:
         return self.steps or self.recipe.updates
 
+    @property
+    def repays_compiling(self) -> bool:
+        return self.planned >= _UPDATES_TO_REPAY_COMPILING
+
+    @property
+    def is_small(self) -> bool:
+        """Whether an update leaves most of a GPU idle, so that several runs should share one."""
+        work = self.config().matrix_weights * self.recipe.batch_size
+        return work <= _MOST_WORK_OF_A_SMALL_UPDATE
+
+    def final_sets(self, strict: bool = False) -> dict[str, Problems]:
+        """Return the problems on which the finished model is scored."""
+        # Seed 0 of the validation pool decides when a run ends, so it cannot also score the run.
+        seed = 0 if self.pool == "test" else 1
+        return generated_sets(self.condition, self.recipe.test_size, seed, self.pool, strict)
+
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         condition, recipe = Condition.from_dict(stored["condition"]), Recipe(**stored["recipe"])
-        return cls(condition, recipe, stored["seed"], stored["precision"], stored["steps"])
+        given = stored["seed"], stored["precision"], stored["steps"], stored.get("pool", "test")
+        return cls(condition, recipe, *given)
 
     def differences(self, other: Self) -> list[str]:
         """Each setting that differs, as "seed is 0, not 1". Of a renamed part, only the name."""

@@ -1,13 +1,14 @@
 """The model, its optimisers, and one update at a time."""
 
+import time
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
+from sudoku_interp.model.devices import device_name, send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.scoring import (
     HELD_OUT,
@@ -18,8 +19,9 @@ from sudoku_interp.model.scoring import (
     summarise,
 )
 from sudoku_interp.storage.checkpoints import Provenance
+from sudoku_interp.tasks.vocabulary import FIRST_WORD
 from sudoku_interp.training.data import TaskData, training_sets
-from sudoku_interp.training.loss import Batch, CompiledLoss, Loss, task_losses
+from sudoku_interp.training.loss import Batch, CompiledBackpropagation, backpropagate
 from sudoku_interp.training.muon import Muon
 from sudoku_interp.training.settings import Settings
 
@@ -31,13 +33,16 @@ class Trainer:
         self.settings, recipe, seed = settings, settings.recipe, settings.seed
         torch.manual_seed(seed)
         self.model = HookedSudokuTransformer(settings.config()).to(device)
+        for name, weight in self.model.embed.named_parameters():
+            if name in ("W_E", "W_candidate"):
+                weight.detach()[FIRST_WORD if name == "W_E" else 0 :] *= recipe.word_scale
         sets = training_sets(settings.condition, recipe, seed)
-        self.data = {task: TaskData(p, recipe, seed, device) for task, p in sets.items()}
+        self.data = {task: TaskData(p, settings, device) for task, p in sets.items()}
         self.validation = generated_sets(
             settings.condition, recipe.validation_size, pool="validation"
         )
 
-        self._loss: Loss = CompiledLoss() if compiled else task_losses
+        self._compiled = CompiledBackpropagation() if compiled else None
 
         named = dict(self.model.named_parameters())
         self._matrices: dict[str, Tensor] = {
@@ -46,13 +51,14 @@ class Trainer:
             if name.startswith("blocks") and ".W_" in name
         }
         rest = [(n, w) for n, w in named.items() if not (recipe.muon_lr and n in self._matrices)]
+        embeddings = ("embed.", "positions.")
         # A stored run numbers the optimiser's state in this order.
         groups: list[dict[str, Any]] = [
             {
-                "params": [p for p in rest if p[0].startswith("embed.")],
+                "params": [p for p in rest if p[0].startswith(embeddings)],
                 "share": recipe.embedding_rate,
             },
-            {"params": [p for p in rest if not p[0].startswith("embed.")]},
+            {"params": [p for p in rest if not p[0].startswith(embeddings)]},
         ]
         self.optimisers: list[torch.optim.Optimizer] = [
             torch.optim.Adam(groups, recipe.adam_lr, recipe.adam_betas, fused=True)
@@ -70,6 +76,8 @@ class Trainer:
         if settings.condition.regime == "curriculum":
             self.subtasks_first = round(settings.planned * recipe.curriculum_share)
         self.log: list[dict[str, Any]] = []
+        self._earlier_stints: list[dict[str, Any]] = []
+        self._began = 0, time.monotonic()
         self._losses: dict[str, list[Tensor]] = {}
 
     @property
@@ -96,15 +104,10 @@ class Trainer:
             ids = self.model.positions.ids(len(text), text.shape[1] - 1, text.device)
             if task == "naked_single" and (most := self.settings.condition.naked_shift):
                 shifts = torch.randint(most + 1, (len(text), 1), device="cpu")
-                moved = ids[:, 1:] + shifts.to(text.device, non_blocking=True)
+                moved = ids[:, 1:] + send(shifts, text.device)
                 ids = torch.cat([ids[:, :1].expand(len(text), 1), moved], dim=1)
             batches[task] = Batch(own_grid, text, ids, data.read, data.weights)
         return batches
-
-    def losses(self) -> dict[str, Float[Tensor, ""]]:
-        """Each task's loss on the next batch."""
-        batches = self.batches()
-        return dict(zip(batches, self._loss(self.model, list(batches.values())), strict=True))
 
     def update(self) -> None:
         recipe = self.settings.recipe
@@ -113,10 +116,8 @@ class Trainer:
         torch.manual_seed(int(seeds.generate_state(1)[0]))
         for optimiser in self.optimisers:
             optimiser.zero_grad()
-        half = self.settings.precision == "bfloat16"
-        with torch.autocast(self.model.device.type, torch.bfloat16, enabled=half):
-            losses = self.losses()
-        torch.stack(list(losses.values())).sum().backward()
+        batches, half = self.batches(), self.settings.precision == "bfloat16"
+        losses = (self._compiled or backpropagate)(self.model, list(batches.values()), half)
         if recipe.clip:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip)
         if lost := recipe.weight_decay * (recipe.muon_lr or recipe.adam_lr) * self.rate():
@@ -127,8 +128,8 @@ class Trainer:
                 group["lr"] = optimiser.defaults["lr"] * group.get("share", 1) * self.rate()
             optimiser.step()
         self.done += 1
-        for task, loss in losses.items():
-            self._losses.setdefault(task, []).append(loss.detach())
+        for task, loss in zip(batches, losses, strict=True):
+            self._losses.setdefault(task, []).append(loss)
 
     @property
     def validation_due(self) -> bool:
@@ -189,6 +190,18 @@ class Trainer:
         )
         return self.model
 
+    def stints(self) -> list[dict[str, Any]]:
+        """Return where and how each process that has worked on this run did so, this one last."""
+        device, (first, began) = self.model.device, self._began
+        this = {
+            "device": device_name(device),
+            "torch": torch.__version__,
+            "compiled": self._compiled is not None and not self._compiled.failed,
+            "updates": self.done - first,
+            "seconds": round(time.monotonic() - began, 1),
+        }
+        return [*self._earlier_stints, this]
+
     def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         tensors = {f"model/{name}": weight for name, weight in self.model.state_dict().items()}
         for number, optimiser in enumerate(self.optimisers):
@@ -196,6 +209,7 @@ class Trainer:
                 tensors |= {f"optimiser/{number}/{index}/{k}": v for k, v in entries.items()}
         tensors |= {f"losses/{task}": torch.stack(values) for task, values in self._losses.items()}
         header = {key: getattr(self, key) for key in ("done", "extra", "subtasks_first", "log")}
+        header["stints"] = self.stints()
         return header, {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
     def restore(self, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
@@ -213,3 +227,4 @@ class Trainer:
         self._losses = {task: list(v.to(self.model.device)) for task, v in under("losses/").items()}
         self.done, self.extra, self.log = header["done"], header["extra"], header["log"]
         self.subtasks_first = header["subtasks_first"]
+        self._earlier_stints, self._began = header.get("stints", []), (self.done, time.monotonic())

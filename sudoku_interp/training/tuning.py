@@ -32,7 +32,7 @@ def _listed(patterns: str | Sequence[str]) -> list[str]:
 
 
 def _batch(model: HookedSudokuTransformer, problems: Problems) -> Batch:
-    read = np.flatnonzero(problems.format.generated) - 1
+    read = np.flatnonzero(problems.format.written(model.cfg.question_supplied)) - 1
     weights = np.full(len(read), 1 / len(read), dtype=np.float32)
     grid, text = (send(x.astype(np.int64), model.device) for x in (problems.grids, problems.text))
     ids = model.positions.ids(len(text), text.shape[1] - 1, model.device)

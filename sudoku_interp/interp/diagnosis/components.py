@@ -170,7 +170,9 @@ def accuracy_with_strangers(
     )
     # Fixed words are left out: a donor was never trained to predict them, so a patch spoils them.
     varies = np.array([word is None for _, word in problems.format.slots])
-    written = N_CELLS + np.flatnonzero(problems.format.generated & varies)
+    written = N_CELLS + np.flatnonzero(
+        problems.format.written(model.cfg.question_supplied) & varies
+    )
     marks = []
     for at in chunks(model, len(problems)):
         pairs = Pairs(donors[at], problems[at])

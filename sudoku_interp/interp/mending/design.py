@@ -44,13 +44,13 @@ class Design:
         ]
         self.tokens = model.to_tokens(sets)  # type: ignore[arg-type]
 
-        def before(flags: str) -> np.ndarray:
-            """The tokens that come just before one with this flag."""
-            rows = [np.pad(getattr(s.format, flags)[1:], (N_CELLS, MAX_TEXT)) for s in sets]
-            cut = [row[: self.tokens.shape[1]] for row in rows]
+        def before(flags: list[np.ndarray]) -> np.ndarray:
+            """The tokens that come just before a flagged one, given the flags of each set."""
+            cut = [np.pad(each[1:], (N_CELLS, MAX_TEXT))[: self.tokens.shape[1]] for each in flags]
             return np.repeat(cut, list(map(len, sets)), axis=0)
 
-        self.writes, self.answers = before("generated"), before("verdicts")
+        self.writes = before([s.format.written(model.cfg.question_supplied) for s in sets])
+        self.answers = before([s.format.verdicts for s in sets])
         ends = np.repeat([N_CELLS + len(s.format) - 1 for s in sets], list(map(len, sets)))
         #: Tokens that anything depends on.
         self.counts = np.arange(self.tokens.shape[1]) < ends[:, None]

@@ -78,9 +78,11 @@ def _regress(
 ) -> Float[Tensor, "d_in+1 d_out"]:
     """Weighted ridge regression. The last row is the bias."""
     x = F.pad(x, (0, 1), value=1)
-    gram, moments = ((x.T * weights @ other).double() for other in (x, y))
+    # Apple's MPS has no float64.
+    where = "cpu" if x.device.type == "mps" else x.device
+    gram, moments = ((x.T * weights @ other).to(where).double() for other in (x, y))
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
-    return torch.linalg.solve(gram, moments).to(x.dtype)
+    return torch.linalg.solve(gram, moments).to(x.dtype).to(x.device)
 
 
 def _add(block: Block, name: str, change: Float[Tensor, "d_in+1 d_out"]) -> None:
