@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# The rehearsal copies the GPU machine's software into its own environment.
+GPU_PYTHON ?= python3.12
+GPU_VENV ?= .venv-gpu
 
-.PHONY: demo notebooks check-install test test-all lint bench bench-quick setup
+.PHONY: demo notebooks check-install test test-all lint bench bench-quick setup gpu-pack gpu-collect gpu-rehearsal
 
 demo: $(READY)
 	$(BIN)/sudoku-interp localise
@@ -33,7 +36,21 @@ bench-quick: $(VENV)/.bench
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py --out results/benchmarks.json
 
+gpu-pack: $(READY)
+	$(BIN)/python benchmarks/gpu_pack.py
+
+gpu-collect: $(READY)
+	$(BIN)/python benchmarks/gpu_collect.py $(FROM)
+
+gpu-rehearsal: $(READY) $(GPU_VENV)/.ready
+	$(BIN)/python benchmarks/gpu_rehearse.py $(GPU_VENV)/bin/python
+
 setup: $(READY)
+
+$(GPU_VENV)/.ready: benchmarks/gpu-host.txt
+	$(GPU_PYTHON) -m venv --clear $(GPU_VENV)
+	$(GPU_VENV)/bin/pip install --quiet -r benchmarks/gpu-host.txt
+	touch $@
 
 $(VENV)/.bench: $(READY)
 	$(BIN)/pip install --quiet -c constraints.txt --editable ".[bench]"

@@ -8,25 +8,29 @@ from pathlib import Path
 
 import steps
 import torch
+import updates
 
 import sudoku_interp as si
 import sweeps
 from sudoku_interp.model.devices import resolve_device
+from sudoku_interp.storage.files import write_bytes
 
 PARTS = {
     "sweeps": sweeps.compare_sweeps,
     "training": steps.compare_training,
+    "updates": updates.compare_updates,
     "generation": steps.compare_generation,
     "paths": sweeps.compare_paths,
     "growth": sweeps.growth,
 }
-WITH_TARGETS = ("sweeps", "training", "generation")
+WITH_TARGETS = ("sweeps", "training", "updates", "generation")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append", help="run this part; may repeat")
     parser.add_argument("--quick", action="store_true", help="the targets only, on smaller samples")
+    parser.add_argument("--tiny", action="store_true", help="a check that it runs, not a measure")
     parser.add_argument("--device", help="cpu, cuda or cuda:N")
     parser.add_argument("--out", type=Path, help="write the figures here as JSON")
     args = parser.parse_args()
@@ -45,17 +49,19 @@ def main() -> None:
     print(json.dumps(machine))
     rows = []
     for part in args.only or (WITH_TARGETS if args.quick else PARTS):
-        for row in PARTS[part](device, args.quick):
+        for row in PARTS[part](device, "tiny" if args.tiny else "quick" if args.quick else "full"):
+            # The targets were set on a CPU.
+            if args.tiny or device.type != "cpu":
+                row.target = None
             verdict = f" (target {row.target}x: {'MISSED' if row.missed else 'met'})" * bool(
                 row.target
             )
             print(row.name + (f": {row.ratio:.2f}x{verdict}" if row.ratio else ""))
             print(f"    {json.dumps(row.details)}", flush=True)
             rows.append(row)
-    if args.out:
-        args.out.write_text(
-            json.dumps({"machine": machine, "rows": list(map(asdict, rows))}, indent=1) + "\n"
-        )
+            if args.out:
+                content = {"machine": machine, "rows": list(map(asdict, rows))}
+                write_bytes(args.out, (json.dumps(content, indent=1) + "\n").encode())
     if missed := [row.name for row in rows if row.missed]:
         raise SystemExit(f"Missed: {'; '.join(missed)}.")
 

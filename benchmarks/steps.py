@@ -1,13 +1,13 @@
 """One training update, and greedy generation, against plain loops."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from plain import PlainModel
-from timing import Row, require_close, timed
+from timing import Row, Size, Timed, require_close, timed
 from torch import Tensor
 
 import sudoku_interp as si
@@ -26,62 +26,63 @@ def plain_loss(plain: PlainModel, trainer: Trainer, update: int) -> Tensor:
     return torch.stack(losses).sum()
 
 
-def compare_training(device: torch.device, quick: bool) -> Iterator[Row]:
-    precision, repeats = best_precision(device), 2 if quick else 3
-    if on_gpu := device.type == "cuda":
-        # The first updates compile the step and capture its graph.
-        repeats = 20
-    small_data = replace(si.RECIPES["paper"], hidden_singles=2000, subtask_problems=2000)
-    trainers = [
-        Trainer(
-            Settings(
-                si.CONDITIONS["digits-unpadded"],
-                replace(small_data, shared_grids=shared),
-                0,
-                precision,
-            ),
-            device,
-            compiled=on_gpu,
-        )
-        for shared in (False, True)
-    ]
-    errors = []
-    for trainer in trainers:
-        with torch.no_grad():
-            still = si.HookedSudokuTransformer(replace(trainer.model.cfg, dropout=0.0))
-            still.load_state_dict(trainer.model.state_dict())
-            trainer.model.eval()
-            ours = task_losses(trainer.model, list(trainer.batches().values())).sum()
-            errors.append(
-                require_close("training", ours, plain_loss(PlainModel(still), trainer, 0), 1e-4)
-            )
-            trainer.model.train()
+@torch.no_grad()
+def _difference_in_loss(trainer: Trainer) -> float:
+    still = si.HookedSudokuTransformer(replace(trainer.model.cfg, dropout=0.0))
+    still.load_state_dict(trainer.model.state_dict())
+    ours = task_losses(still, list(trainer.batches().values())).sum()
+    return require_close("training", ours, plain_loss(PlainModel(still), trainer, 0), 1e-4)
 
-    plain = PlainModel(trainers[0].model)
-    optimiser = torch.optim.Adam(plain.parameters(), small_data.adam_lr, fused=True)
+
+def _timed_updates(update: Callable[[], None], device: torch.device, size: Size) -> Timed:
+    """A GPU works ahead of Python, so it is timed on runs of updates. The first run compiles."""
+    count, repeats = (30, 4) if device.type == "cuda" else (1, 3 if size == "full" else 2)
+
+    def several() -> None:
+        for _ in range(count):
+            update()
+
+    run = timed(several, device, repeats)
+    return replace(run, seconds=run.seconds / count)
+
+
+def compare_training(device: torch.device, size: Size) -> Iterator[Row]:
+    """One `paper` update. Each row gives its name, target, `shared_grids` and `compiled`."""
+    rows = [("independent batches", 1.15, False, False), ("shared grids", 1.6, True, False)]
+    if device.type == "cuda":
+        rows = [("uncompiled", 1.15, False, False), ("compiled", 1.15, False, True)]
+    recipe = replace(si.RECIPES["paper"], hidden_singles=2000, subtask_problems=2000)
+    recipe = replace(recipe, batch_size=2) if size == "tiny" else recipe
+    precision, condition = best_precision(device), si.CONDITIONS["digits-unpadded"]
+    source = Trainer(Settings(condition, recipe, 0, precision), device)
+    plain = PlainModel(source.model)
+    optimiser = torch.optim.Adam(plain.parameters(), recipe.adam_lr, fused=True)
 
     def plain_update() -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
-            loss = plain_loss(plain, trainers[0], 0)
+            loss = plain_loss(plain, source, 0)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
 
-    peer = timed(plain_update, device, repeats)
-    names = {"training, independent batches": 1.15, "training, shared grids": 1.6}
-    for (name, target), trainer, error in zip(names.items(), trainers, errors, strict=True):
-        run = timed(trainer.update, device, repeats)
+    peer = _timed_updates(plain_update, device, size)
+    for name, target, shared, compiled in rows:
+        settings = Settings(condition, replace(recipe, shared_grids=shared), 0, precision)
+        trainer = Trainer(settings, device, compiled)
+        error, run = _difference_in_loss(trainer), _timed_updates(trainer.update, device, size)
+        if trainer.stints()[-1]["compiled"] != compiled:
+            raise SystemExit("the update could not be compiled; the warning above says why.")
         details = {
             "precision": precision,
-            "seconds": {"ours": round(run.seconds, 4), "plain": round(peer.seconds, 4)},
+            "seconds": {"ours": round(run.seconds, 5), "plain": round(peer.seconds, 5)},
             "peak MB": {"ours": run.megabytes, "plain": peer.megabytes},
             "difference in loss": error,
         }
-        yield Row(name, peer.seconds / run.seconds, target, details)
+        yield Row(f"training, {name}", peer.seconds / run.seconds, target, details)
 
 
 @torch.no_grad()
-def compare_generation(device: torch.device, quick: bool) -> Iterator[Row]:
+def compare_generation(device: torch.device, size: Size) -> Iterator[Row]:
     model = si.HookedSudokuTransformer.from_pretrained(
         "digits-unpadded", recipe="fast-1", device=device
     )

@@ -4,12 +4,13 @@ import contextlib
 import io
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
-import nnsight
 import numpy as np
 import pandas as pd
 import torch
-from timing import Row, WeightProducts, require_close, timed
+from timing import Row, Size, WeightProducts, require_close, timed
 from torch import Tensor
 from transformer_lens import patching
 
@@ -48,15 +49,15 @@ class Peers:
             )
         return torch.as_tensor(found)
 
-    def nnsight(self, wrapped: nnsight.NNsight, sites: list[si.Site], together: int) -> Tensor:
-        found = []
+    def nnsight(self, wrapped: Any, sites: list[si.Site], together: int) -> Tensor:
+        found, n = [], len(self.tokens)
         for start in range(0, len(sites), together):
             some = sites[start : start + together]
             with wrapped.trace(self.tokens.repeat(len(some), 1)):
                 for copy, site in enumerate(some):
                     block, rows = (
                         wrapped.blocks[site.layer],
-                        slice(copy * N_PAIRS, (copy + 1) * N_PAIRS),
+                        slice(copy * n, (copy + 1) * n),
                     )
                     point = block.attn.hook_z if self.kind == "z" else block.hook_resid_pre
                     at = (
@@ -67,7 +68,7 @@ class Peers:
                         value = point.output
                     value[rows, *at] = self.cache[site.hook][:, *at]
                 logits = wrapped.output.save()
-            found.append(self.metric(logits.unflatten(0, (len(some), N_PAIRS))))
+            found.append(self.metric(logits.unflatten(0, (len(some), n))))
         return torch.cat(found)
 
 
@@ -83,11 +84,16 @@ def matmul_rate(device: torch.device) -> float:
 
 
 @torch.no_grad()
-def compare_sweeps(device: torch.device, quick: bool) -> Iterator[Row]:
-    model, wrapped = load(device), nnsight.NNsight(load(device))
-    problems = si.hidden_singles(4 * N_PAIRS)
-    other_grids = si.Pairs(problems[: 2 * N_PAIRS : 2], problems[2 * N_PAIRS + 1 :: 2])
-    other_prompts = si.Pairs(problems[: 2 * N_PAIRS : 2], problems[1 : 2 * N_PAIRS : 2])
+def compare_sweeps(device: torch.device, size: Size) -> Iterator[Row]:
+    model, wrapped, n = load(device), None, 4 if size == "tiny" else N_PAIRS
+    # The GPU job does not pack nnsight. A row's details name the peers that it was timed against.
+    if find_spec("nnsight"):
+        import nnsight
+
+        wrapped = nnsight.NNsight(load(device))
+    problems = si.hidden_singles(4 * n)
+    other_grids = si.Pairs(problems[: 2 * n : 2], problems[2 * n + 1 :: 2])
+    other_prompts = si.Pairs(problems[: 2 * n : 2], problems[1 : 2 * n : 2])
     for name, pairs, kind, target in (
         ("residual stream, grids differ", other_grids, "resid_pre", 4),
         ("head output, grids differ", other_grids, "z", 8),
@@ -96,14 +102,14 @@ def compare_sweeps(device: torch.device, quick: bool) -> Iterator[Row]:
         peers = Peers(model, pairs, kind)
         sites = si.make_sites(model, peers.positions, kind)
         picked = np.sort(
-            np.random.default_rng(0).choice(len(sites), 16 if quick else 48, replace=False)
+            np.random.default_rng(0).choice(len(sites), 48 if size == "full" else 16, replace=False)
         )
         sample = [sites[index] for index in picked]
         sweep = partial(si.patch, model, pairs, sites, all_lines=True)
         ours = timed(sweep, device, 2)
         expected = (ours.value.effect[0] + ours.value.recipient).mean(axis=1)[picked]
         runs = {"TransformerLens": timed(partial(peers.transformer_lens, sample), device, 2)}
-        for together in (1, 4, 16):
+        for together in (1, 4, 16) if wrapped is not None else ():
             runs[f"nnsight, {together} at once"] = timed(
                 partial(peers.nnsight, wrapped, sample, together), device, 1 + (together == 1)
             )
@@ -119,7 +125,7 @@ def compare_sweeps(device: torch.device, quick: bool) -> Iterator[Row]:
             "peak MB": {"ours": ours.megabytes, fastest: runs[fastest].megabytes},
             "largest difference": error,
         }
-        if not quick:
+        if size == "full":
             with WeightProducts() as counted:
                 sweep()
             share = counted.flops / ours.seconds / matmul_rate(device)
@@ -127,7 +133,7 @@ def compare_sweeps(device: torch.device, quick: bool) -> Iterator[Row]:
         yield Row(name, seconds[fastest] / ours.seconds, target, details)
 
 
-def compare_paths(device: torch.device, quick: bool) -> Iterator[Row]:
+def compare_paths(device: torch.device, size: Size) -> Iterator[Row]:
     model, twins = load(device), si.make_twins(N_PAIRS)
     for name, pairs in (
         ("twins", si.Pairs(twins.blocked, twins.free)),
@@ -149,7 +155,7 @@ def compare_paths(device: torch.device, quick: bool) -> Iterator[Row]:
             )
 
 
-def growth(device: torch.device, quick: bool) -> Iterator[Row]:
+def growth(device: torch.device, size: Size) -> Iterator[Row]:
     model, problems = load(device), si.hidden_singles(20_000)
     sites = si.make_sites(model, ["candidate", "readout"], ["z", "mlp_out", "pattern"])
     for n, budget in ((1000, 2.0), (10_000, 2.0), (1000, 0.1)):

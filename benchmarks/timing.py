@@ -7,11 +7,13 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+Size = Literal["full", "quick", "tiny"]
 
 
 @dataclass

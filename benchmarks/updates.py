@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import load_file
-from timing import Row, require_close
+from timing import Row, Size, require_close
 
 from sudoku_interp.sweeps.local import ALLOCATOR
 from sudoku_interp.training.settings import best_precision
@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RELEASE = "b4661e9"
 #: For each rate of dropout, the least ratio of the release's time to ours.
 TARGETS = {0.0: 1.3, 0.1: 1.7}
-_WARM_UP = 3
+_WARM_UP, _TURNS = 3, {"full": 100, "quick": 30, "tiny": 1}
 
 
 def _export_release(folder: Path) -> Path:
@@ -64,7 +64,7 @@ def _take_turns(
         }
         for _ in range(_WARM_UP + turns):
             for name, worker in workers.items():
-                assert worker.stdin is not None and worker.stdout is not None
+                assert worker.stdout is not None
                 print(file=worker.stdin, flush=True)
                 found[name].append(json.loads(worker.stdout.readline()))
     return {name: updates[_WARM_UP:] for name, updates in found.items()}
@@ -77,14 +77,14 @@ def _differences(folder: Path) -> dict[str, float]:
     return {"difference in loss": loss, "difference in gradients": gradients}
 
 
-def compare_updates(device: torch.device, quick: bool) -> Iterator[Row]:
+def compare_updates(device: torch.device, size: Size) -> Iterator[Row]:
     """These run on the CPU whatever the device, in float32 and in bfloat16 where it has that."""
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         packages = {"ours": ROOT, "release": _export_release(folder)}
         for precision in dict.fromkeys(["float32", best_precision(torch.device("cpu"))]):
             for dropout, target in TARGETS.items():
-                runs = _take_turns(packages, [precision, str(dropout)], folder, 20 if quick else 60)
+                runs = _take_turns(packages, [precision, str(dropout)], folder, _TURNS[size])
                 seconds = {name: [update[0] for update in run] for name, run in runs.items()}
                 ratios = [b / a for a, b in zip(seconds["ours"], seconds["release"], strict=True)]
                 megabytes = {name: round(run[-1][1]) for name, run in runs.items()}

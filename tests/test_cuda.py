@@ -1,3 +1,6 @@
+"""SUDOKU_TEST_DEVICE=cpu runs these without a GPU, to check the tests themselves."""
+
+import os
 import warnings
 
 import numpy as np
@@ -8,12 +11,17 @@ from numpy.testing import assert_allclose
 
 import sudoku_interp as si
 from sudoku_interp.interp.patching import Patcher
+from sudoku_interp.training.folder import RunFolder
 from sudoku_interp.training.settings import Settings
 from sudoku_interp.training.trainer import Trainer
 
+DEVICE = torch.device(os.environ.get("SUDOKU_TEST_DEVICE", "cuda"))
 pytestmark = [
     pytest.mark.cuda,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+    pytest.mark.skipif(
+        "SUDOKU_TEST_DEVICE" not in os.environ and not torch.cuda.is_available(),
+        reason="needs a CUDA device",
+    ),
 ]
 TWINS = si.make_twins(4)
 PAIRS = si.Pairs(TWINS.blocked.rotate(1), TWINS.free)
@@ -25,7 +33,7 @@ def on_gpu():
 
 
 def test_cuda_is_the_default_and_writes_what_the_cpu_does(trained, on_gpu):
-    assert on_gpu.device.type == "cuda"
+    assert on_gpu.device.type == DEVICE.type
     assert on_gpu.solve(TWINS.free[0]).text == trained.solve(TWINS.free[0]).text
     scores = [si.evaluate(m, n=100).scores["within"] for m in (trained, on_gpu)]
     assert scores[0] == pytest.approx(scores[1], abs=0.011)
@@ -52,10 +60,11 @@ def test_probes_agree_with_the_cpu(trained, on_gpu, probe):
 def test_a_repair_stays_on_the_device():
     model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", seed=3, recipe="fast-2")
     repaired = si.repair(model, n=128)
-    assert repaired.device.type == "cuda"
+    assert repaired.device.type == DEVICE.type
     assert si.evaluate(repaired, n=200).scores["held_out"]["whole_sequence"] > 0.7
 
 
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="only a GPU can be waited for")
 def test_a_sweep_never_synchronises(on_gpu):
     sites = si.make_sites(on_gpu, ["blocker", *PAIRS.shared_roles])
     patcher = Patcher(on_gpu, PAIRS, set(sites), PAIRS.readouts())
@@ -67,24 +76,40 @@ def test_a_sweep_never_synchronises(on_gpu):
     assert sum(map(len, logits)) == len(sites)
 
 
-@pytest.mark.parametrize("base", ["fast", "paper"])
-def test_compiled_updates_follow_plain_ones(base):
-    recipe, losses = tiny_recipe(base, d_model=32, dropout=0.0), []
-    for compiled in (False, True):
-        settings = Settings(si.CONDITIONS["digits-srl"], recipe, 0, "float32")
-        trainer = Trainer(settings, torch.device("cuda"), compiled)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "training goes on uncompiled")
-            for _ in range(6):
-                trainer.update()
-        losses.append([torch.stack(each).tolist() for each in trainer._losses.values()])
-    assert_allclose(*losses, atol=0.02)
+def losses_of(trainer, updates):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "training goes on uncompiled")
+        for _ in range(updates):
+            trainer.update()
+    return np.array([torch.stack(each)[-updates:].tolist() for each in trainer._losses.values()])
+
+
+def test_compiled_updates_follow_plain_ones():
+    recipe = tiny_recipe("fast", d_model=32, n_layers=2)
+    settings = Settings(si.CONDITIONS["digits-srl"], recipe, 0, "float32")
+    plain, compiled = (losses_of(Trainer(settings, DEVICE, each), 6) for each in (False, True))
+    assert_allclose(compiled, plain, atol=0.02)
+
+
+def test_a_captured_graph_draws_its_dropout_from_the_update_s_number():
+    """The weights and the batch stay the same, so only dropout can move the loss."""
+    recipe = tiny_recipe("paper", d_model=32, n_layers=1, adam_lr=0.0, dropout=0.5)
+    settings = Settings(si.CONDITIONS["all-stepwise"], recipe, 0, "bfloat16")
+    trainer = Trainer(settings, DEVICE, compiled=True)
+    batches = trainer.batches()
+    trainer.batches = lambda: batches
+    # The first updates warm up and capture the graph, and the later ones replay it.
+    replayed = losses_of(trainer, 8)[0, 4:]
+    trainer.done = 4
+    assert len(set(replayed)) == 4
+    assert_allclose(losses_of(trainer, 4)[0], replayed, rtol=1e-6)
 
 
 def test_a_run_moves_between_devices(tmp_path):
     options = {"recipe": tiny_recipe("paper", d_model=32), "progress": False}
     first = si.train("digits-unpadded", tmp_path, steps=4, **options)
-    assert first.device.type == "cuda"
-    later = si.train("digits-unpadded", tmp_path, steps=6, device="cpu", **options)
-    assert later.provenance.updates == 6
+    assert first.device.type == DEVICE.type
+    si.train("digits-unpadded", tmp_path, steps=6, device="cpu", **options)
+    later = si.train("digits-unpadded", tmp_path, steps=8, **options)
+    assert [stint["updates"] for stint in RunFolder(tmp_path).stints()] == [4, 2, 2]
     assert np.isfinite(later.W_U.detach().numpy()).all()

@@ -5,6 +5,9 @@ They hold no values either, so code that runs on them never waits for its device
 """
 
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,9 +20,13 @@ import sudoku_interp as si
 from sudoku_interp.interp.edits import Edit, position_first
 from sudoku_interp.interp.engine import Baseline
 from sudoku_interp.interp.sites import HEAD_KINDS, STREAM_KINDS
+from sudoku_interp.model import memory
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.positions import SCHEMES
 from sudoku_interp.model.prefix import Prefix
-from sudoku_interp.training import loss
+from sudoku_interp.training import loss, run
 from sudoku_interp.training.data import TaskData
+from sudoku_interp.training.folder import RunFolder
 from sudoku_interp.training.settings import Settings
 from sudoku_interp.training.trainer import Trainer
 
@@ -81,28 +88,57 @@ def test_a_training_loss_stays_on_the_device(condition, base):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("condition", "base"), [("digits-srl", "paper"), ("digits-alibi", "fast")])
-def test_the_loss_compiles_to_one_graph_that_serves_every_update(condition, base):
+@pytest.mark.one_graph
+@pytest.mark.parametrize(("base", "readings"), [("paper", False), ("fast", False), ("fast", True)])
+@pytest.mark.parametrize("positions", SCHEMES)
+def test_the_loss_with_dropout_is_one_graph_that_serves_every_update(
+    monkeypatch, positions, base, readings
+):
     graphs = []
     torch.compiler.reset()
-    plain, traced = make_trainer(condition, base), make_trainer(condition, base)
-    traced._loss = torch.compile(
-        loss.task_losses,
-        fullgraph=True,
-        dynamic=False,
-        backend=lambda graph, inputs: graphs.append(graph) or graph,
-    )
+    changes = dict.fromkeys(["own_digits", "question_supplied", "grid_sees_prompt"], readings)
+    condition = replace(si.CONDITIONS["digits-unpadded"], positions=positions, **changes)
+    settings = Settings(condition, tiny_recipe(base, n_layers=2, dropout=0.1), 0, "bfloat16")
+    compiled_with(monkeypatch, lambda graph, inputs: graphs.append(graph) or graph)
+    trainer = Trainer(settings, torch.device("cpu"), compiled=True)
     for _ in range(3):
-        for trainer in (plain, traced):
-            trainer.update()
-            trainer.validate()
-    assert len(graphs) == 1
-    assert_close(traced.model.state_dict(), plain.model.state_dict())
+        trainer.update()
+        trainer.validate()
+    assert trainer.stints()[-1]["compiled"]
+    (graph,) = graphs
+    assert "dropout" in graph.code
 
 
-def test_training_goes_on_where_compiling_fails(monkeypatch):
-    def broken(*args):
-        raise torch._dynamo.exc.TorchDynamoException("no compiler")
+def compiled_with(monkeypatch, backend):
+    compile = partial(torch.compile, fullgraph=True, dynamic=False, backend=backend)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function))
+
+
+@pytest.mark.slow
+@pytest.mark.one_graph
+def test_the_traced_loss_trains_as_the_eager_one_does(monkeypatch):
+    torch.compiler.reset()
+    compiled_with(monkeypatch, "aot_eager")
+    plain, traced = (make_trainer("digits-srl", "fast", compiled) for compiled in (False, True))
+    for trainer in (plain, traced):
+        trainer.update()
+    assert traced.stints()[-1]["compiled"]
+    assert_close(*([w.grad for w in t.model.parameters()] for t in (traced, plain)))
+
+
+@pytest.mark.parametrize("fails_in", ["forward", "backward"])
+def test_training_goes_on_where_compiling_fails(monkeypatch, fails_in):
+    def fail(*args):
+        raise RuntimeError("no compiler")
+
+    def broken(model, batches):
+        if fails_in == "forward":
+            fail()
+        # The last layer's gradients arrive before the failure, and must not be counted twice.
+        with model.hook_grid_embed.register_forward_hook(
+            lambda m, i, x: x.register_hook(fail) and None
+        ):
+            return loss.task_losses(model, batches)
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: broken)
     plain, trainer = make_trainer("all-direct", "fast"), make_trainer("all-direct", "fast", True)
@@ -110,3 +146,48 @@ def test_training_goes_on_where_compiling_fails(monkeypatch):
         trainer.update()
     plain.update()
     assert_close(trainer.model.state_dict(), plain.model.state_dict())
+    assert not trainer.stints()[-1]["compiled"]
+
+
+@pytest.mark.parametrize(("device", "waits"), [("cuda", False), ("mps", True), ("cpu", True)])
+def test_only_cuda_gets_a_copy_that_does_not_block(monkeypatch, device, waits):
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, device, non_blocking: non_blocking)
+    assert send(np.zeros(2), torch.device(device)) is not waits
+
+
+def test_batches_on_a_gpu_follow_its_memory_and_the_worker_s_share(monkeypatch):
+    config = Settings(si.CONDITIONS["digits-unpadded"], si.RECIPES["fast-2"], 0, "float32").config()
+    model = SimpleNamespace(cfg=config, device=torch.device("cuda"))
+
+    def sizes(gigabytes):
+        card = SimpleNamespace(total_memory=gigabytes * 1e9)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+        return memory.chunks(model, 10**5)[0].stop, memory.slices(model, 10**5, 256)[0].stop
+
+    pairs, replies = sizes(80)
+    assert pairs > 4 * memory.CPU_CHUNK
+    assert replies > 10 * pairs
+    with memory.gpu_share(0.1):
+        assert sizes(80) == (pairs // 10, replies // 10)
+    assert sizes(8) == (pairs // 10, replies // 10)
+    with si.memory_budget(2):
+        assert sizes(80) == sizes(8)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "steps", "compiles"),
+    [("fast-2", None, False), ("paper", None, True), ("paper", 100, False)],
+)
+def test_only_a_long_run_on_a_gpu_compiles_by_default(tmp_path, recipe, steps, compiles):
+    settings = Settings(si.CONDITIONS["all-direct"], si.RECIPES[recipe], 0, "bfloat16", steps)
+    assert run._compiles(settings, torch.device("cuda"), RunFolder(tmp_path)) == compiles
+    assert not run._compiles(settings, torch.device("cpu"), RunFolder(tmp_path))
+
+
+def test_a_resumed_run_stays_compiled(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    options = {"recipe": tiny_recipe(), "device": "cpu", "progress": False}
+    for steps, compiled in ((2, True), (3, None), (5, False), (6, None)):
+        si.train("all-direct", tmp_path, steps=steps, compiled=compiled, **options)
+    found = [(stint["updates"], stint["compiled"]) for stint in RunFolder(tmp_path).stints()]
+    assert found == [(2, True), (1, True), (2, False), (1, False)]

@@ -5,11 +5,9 @@ import runpy
 import subprocess
 import sys
 
-import nbformat
 import pandas as pd
 import pytest
 from conftest import ROOT
-from nbclient import NotebookClient
 
 import sudoku_interp as si
 
@@ -59,6 +57,9 @@ def test_a_script_that_skips_every_model_fails(tmp_path, monkeypatch, capsys, sc
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks_run_and_draw(tmp_path, path):
+    import nbformat
+    from nbclient import NotebookClient
+
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [

@@ -39,7 +39,7 @@ class Prefix:
     def of_grid(cls, model: Network, grid: Int[Tensor, "batch 36"]) -> "Prefix":
         if model.needs_plain_passes():
             raise InputError(
-                "a shared-grid run cannot honour hooks or a changed mask; call the model itself instead."
+                "a shared-grid run cannot honour hooks or a changed mask; call the model itself."
             )
         resid, keys, values = narrowed(model.embed_grid(grid)), [], []
         for layer, block in model.each_block():

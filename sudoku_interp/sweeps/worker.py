@@ -35,7 +35,8 @@ def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any
         RunFolder(paths.output),
     )
     source, settings = model.provenance, folder.read_settings()
-    assert source is not None and settings is not None
+    assert source is not None
+    assert settings is not None
     scores, more = source.scores, {}
     if settings.pool == "validation":
         # A trial's weights are seldom kept, so its record holds whatever is asked of it later.

@@ -57,7 +57,7 @@ class RunFolder:
         }
 
     def stints(self) -> list[dict[str, Any]]:
-        """Return the device, updates and seconds of each process that has trained in this folder."""
+        """Return the device, updates and seconds of each process that has trained here."""
         if not self.state_file.exists():
             return []
         return files.read_arrays(self.state_file, "run-state", header_only=True)[0].get(

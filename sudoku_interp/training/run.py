@@ -69,8 +69,10 @@ def train(
 
 def _compiles(settings: Settings, device: torch.device, folder: RunFolder) -> bool:
     """Compiled updates draw other dropout masks, so a run stays as it was on the same hardware."""
-    here = [stint for stint in folder.stints() if stint["device"] == device_name(device)]
-    return here[-1]["compiled"] if here else device.type == "cuda" and settings.repays_compiling
+    stints = folder.stints()
+    if stints and stints[-1]["device"] == device_name(device):
+        return stints[-1]["compiled"]
+    return device.type == "cuda" and settings.repays_compiling
 
 
 def _check_resumable(stored: Settings, wanted: Settings, folder: RunFolder) -> None:
