@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -210,3 +211,16 @@ def test_a_version_1_report_opens_with_every_kind_of_result():
     assert all(len(result.to_frame()) for result in diagnosis.results.values())
     assert diagnosis.verdict in diagnosis.to_html()
     assert len(si.PathResult.load(STORED / "paths.safetensors").to_frame()) == 12
+
+
+def test_a_write_waits_for_a_reader_as_windows_requires(tmp_path, monkeypatch):
+    replace, refusals = Path.replace, [PermissionError("in use")] * 2
+
+    def locked_at_first(source, target):
+        if refusals:
+            raise refusals.pop()
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", locked_at_first)
+    files.write_bytes(tmp_path / "metrics.jsonl", b"new")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"new"]

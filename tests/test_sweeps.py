@@ -9,8 +9,12 @@ from sweeping import COMMAND, is_gone, probe_file, training_file, wait_for, work
 
 from sudoku_interp import Evaluation, HookedSudokuTransformer, InputError, evaluate, sweep
 from sudoku_interp.storage.tables import write_csv
+from sudoku_interp.sudoku.sampling import in_pool
 from sudoku_interp.sweeps.folder import SweepFolder
+from sudoku_interp.sweeps.local import Local
+from sudoku_interp.sweeps.plan import SweepFile
 from sudoku_interp.sweeps.probes import PROBES
+from sudoku_interp.training.folder import RunFolder
 
 RUN = "runs/digits-srl-seed0"
 
@@ -117,8 +121,14 @@ def test_a_sweep_killed_in_three_ways_ends_as_one_left_alone(tmp_path):
         assert driver.wait() == status
         wait_for(lambda worker=worker: is_gone(worker))
     assert (out / "work/digits-srl-seed0/log.txt").read_text().count("Resuming") == 3
-    for name in ("table.csv", f"{RUN}/model.safetensors", "records/digits-srl-seed0.json"):
+    for name in ("table.csv", f"{RUN}/model.safetensors"):
         assert (out / name).read_bytes() == (alone.folder / name).read_bytes()
+    killed, whole = (
+        json.loads((folder / "records/digits-srl-seed0.json").read_text())
+        for folder in (out, alone.folder)
+    )
+    assert [len(record.pop("stints")) for record in (killed, whole)] == [4, 1]
+    assert killed == whole
 
 
 @pytest.mark.slow
@@ -142,3 +152,35 @@ def test_every_named_probe_runs(tmp_path):
 def test_text_that_looks_like_a_formula_stays_text(tmp_path):
     write_csv(tmp_path / "t.csv", pd.DataFrame({"@a": ["=x", " -y", "z"], "b": [-1, 2, 3]}))
     assert (tmp_path / "t.csv").read_text() == "'@a,b\n'=x,-1\n' -y,2\nz,3\n"
+
+
+def test_a_trial_is_scored_on_the_validation_pool_and_on_strict_problems(tmp_path):
+    path = training_file(tmp_path, 'seeds = 100\nsteps = 2\npool = "validation"')
+    result = sweep(path, device="cpu", progress=False)
+    assert {"held_out", "strict_held_out", "strict_within"} <= set(result.table["set"])
+    record = json.loads((result.folder / "records/digits-srl-seed100.json").read_text())
+    assert record["held_out_mistakes"]["n"] == 6
+    assert [stint["updates"] for stint in record["stints"]] == [2]
+    settings = RunFolder(result.folder / "runs/digits-srl-seed100").read_settings()
+    for problems in (*settings.final_sets().values(), *settings.final_sets(strict=True).values()):
+        assert in_pool(problems.grids, "validation").all()
+    with pytest.raises(InputError, match="its pool is validation, not test"):
+        sweep(training_file(tmp_path, "seeds = 100\nsteps = 2"))
+
+
+@pytest.mark.parametrize(
+    ("lines", "at_once", "share"),
+    [("", 8, "0.125"), ('recipe = "paper"', 1, "1"), ("gpus = 0.5", 2, "0.5")],
+)
+def test_small_trainings_share_a_gpu(tmp_path, monkeypatch, lines, at_once, share):
+    started = []
+    monkeypatch.setattr(subprocess, "Popen", lambda command, **o: started.append((command, o)))
+    path, machine = tmp_path / "s.toml", Local(["0"])
+    path.write_text(f'[[train]]\nconditions = "all-direct"\nseeds = {list(range(16))}\n{lines}')
+    machine._cpus, folder = 16, SweepFolder(tmp_path / "out")
+    for job in SweepFile.read(path).jobs({}):
+        if machine.has_room(job):
+            folder.prepare(job)
+            machine.start(job, folder.paths(job))
+    assert [command[-1] for command, _ in started] == [share] * at_once
+    assert {options["env"]["TORCHINDUCTOR_COMPILE_THREADS"] for _, options in started} == {"1"}

@@ -1,0 +1,106 @@
+"""The other readings of the paper, and the design of the screen that compares them."""
+
+import runpy
+from collections import Counter
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT, tiny_model, tiny_recipe
+from numpy.testing import assert_allclose
+
+import sudoku_interp as si
+from sudoku_interp.model.scoring import mark_model
+from sudoku_interp.sweeps.plan import SweepFile
+from sudoku_interp.training.settings import Settings
+from sudoku_interp.training.trainer import Trainer
+
+HIDDEN = si.hidden_singles(4)
+SCREEN = runpy.run_path(ROOT / "sweeps/screen.py")
+
+
+def trainer_with(recipe=None, **changes):
+    condition = replace(si.CONDITIONS["digits-unpadded"], **changes)
+    return Trainer(Settings(condition, recipe or tiny_recipe(), 0, "float32"), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("positions", ["sinusoidal", "alibi-whole"])
+@pytest.mark.parametrize(
+    ("problems", "prompt"), [(HIDDEN, 11), (HIDDEN.as_naked_singles(), 3)], ids=["hidden", "naked"]
+)
+def test_the_grid_sees_the_prompt_and_nothing_after_it(positions, problems, prompt):
+    model = tiny_model(positions=positions, grid_sees_prompt=True)
+    pattern = model.run_with_cache(model.to_tokens(problems))[1]["pattern", 1]
+    assert (pattern[..., :36, : 36 + prompt] > 0).all()
+    assert not pattern[..., :36, 36 + prompt :].any()
+    assert not pattern[..., 36:, 36:].triu(1).any()
+
+
+def test_patching_follows_a_grid_that_sees_the_prompt():
+    model = tiny_model(grid_sees_prompt=True)
+    pairs = si.Pairs(HIDDEN[::2], HIDDEN[1::2])
+    result = si.patch(model, pairs, si.Site("resid_pre", 0, "candidate"))
+    assert_allclose(result.effect[0, 0], result.gap[0], atol=1e-5)
+    assert abs(si.patch(model, pairs, si.Site("resid_pre", 1, "cells")).effect).min() > 1e-5
+
+
+def test_a_supplied_question_word_is_neither_trained_nor_written():
+    batches = trainer_with(question_supplied=True).batches()
+    assert [int(batch.read[0]) for batch in batches.values()] == [11, 11, 7]
+    model = si.HookedSudokuTransformer.from_pretrained("all-stepwise", device="cpu")
+    with torch.no_grad():
+        model.b_U[model.to_single_token("can_contain")] = -1e4
+    assert not mark_model(model, HIDDEN)[1].any()
+    model.cfg.question_supplied = True
+    assert mark_model(model, HIDDEN)[1].all()
+    assert all(reply.correct for reply in model.solve(HIDDEN))
+
+
+def test_learned_labels_spread_over_a_short_text_and_are_trained():
+    trainer = trainer_with(tiny_recipe(batch_size=20), positions="srl-learned", naked_lines=1)
+    ids = trainer.batches()["naked_single"].ids
+    assert (ids.diff() > 0).all()
+    assert ids[:, -1].float().mean() > 70
+    before = trainer.model.positions.W_pos.clone()
+    trainer.update()
+    assert not trainer.model.positions.W_pos.equal(before)
+    with pytest.raises(si.InputError, match="ids from 0 to 99"):
+        trainer.model(trainer.model.to_tokens(HIDDEN), torch.arange(80, 120))
+    with pytest.raises(si.InputError, match="naked_shift"):
+        trainer_with(positions="srl-learned", naked_shift=1)
+
+
+def test_word_scale_shrinks_the_words_alone():
+    plain, small = (
+        trainer_with(tiny_recipe(word_scale=scale), own_digits=True).model.embed
+        for scale in (1, 0.25)
+    )
+    assert small.W_E[:7].equal(plain.W_E[:7])
+    assert small.W_row.equal(plain.W_row)
+    assert small.W_E[7:].equal(plain.W_E[7:] / 4)
+    assert small.W_candidate.equal(plain.W_candidate / 4)
+
+
+def test_the_screen_s_sweep_file_is_its_design_on_pilot_seeds():
+    path = ROOT / "sweeps/screen.toml"
+    assert path.read_text() == SCREEN["sweep_file"]()
+    jobs = SweepFile.read(path).jobs({})
+    assert {job.settings["pool"] for job in jobs} == {"validation"}
+    assert len({job.settings["seed"] for job in jobs} - set(range(100))) == 128
+
+
+def test_the_screen_separates_what_its_page_says():
+    runs = range(SCREEN["N_RUNS"])
+    factors = np.array([list(SCREEN["levels"](run).values()) for run in runs]).T * 2 - 1
+    names = np.array([SCREEN["condition_of"](run) for run in runs])
+    assert set(Counter(names[:16]).values()) == {4}
+    conditions = np.array([names == name for name in SCREEN["CONDITIONS"]])
+    for start in range(0, 128, 16):
+        block = np.vstack([factors, conditions])[:, start : start + 16]
+        assert (block @ block.T == np.diag([16] * 10 + [4] * 4)).all()
+    in_each = (factors[:, None] * conditions).reshape(40, -1)
+    assert (factors[:, :64] @ in_each[:, :64].T == np.eye(10).repeat(4, axis=1) * 16).all()
+    assert (in_each @ in_each.T == 32 * np.eye(40)).all()
+    assert not (in_each @ np.array([a * b for a, b in combinations(factors, 2)]).T).any()
