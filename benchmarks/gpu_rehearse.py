@@ -44,7 +44,14 @@ def _one_command(python: Path, folder: Path, minutes: float, *options: str) -> N
     job, machine, out = folder / "job", folder / "machine", folder / "out"
     _require(gpu_files.size_of(job) <= gpu_files.MOST_BYTES, "the packed job is too large")
     shutil.copytree(job, machine)
-    command = [python, "benchmarks/gpu_run.py", "--rehearsal", "--minutes", str(minutes), *options]
+    command = [
+        str(python),
+        "benchmarks/gpu_run.py",
+        "--rehearsal",
+        "--minutes",
+        str(minutes),
+        *options,
+    ]
     start = time.monotonic()
     done = subprocess.run([*command, "--out", out], cwd=machine, env=_environment())
     _require(done.returncode == 0, "a part of the job did not pass")

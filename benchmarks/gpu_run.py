@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
 
 def job_parts(work: Path, rehearsal: bool) -> dict[str, Part]:
-    device, limit = ("cpu", 1800) if rehearsal else ("cuda", 210)
+    device, limit = ("cpu", 1800) if rehearsal else ("cuda", 270)
     options = ["--device", device, *["--tiny"] * rehearsal]
     benchmark = ["benchmarks/run.py", *options, "--only"]
     return {

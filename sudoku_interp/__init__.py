@@ -8,98 +8,123 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sudoku_interp.diagnosis.editing.repair import repair
+    from sudoku_interp.diagnosis.hypotheses import HypothesisResult, weigh_hypotheses
+    from sudoku_interp.diagnosis.localise import localise
+    from sudoku_interp.diagnosis.report import Diagnosis
+    from sudoku_interp.engine.interventions import Add, Intervention, Mean, Replace, Resample, Zero
+    from sudoku_interp.engine.measure import activations, run
+    from sudoku_interp.engine.result import Result
+    from sudoku_interp.engine.sites import Site, make_sites
+    from sudoku_interp.engine.verify import verify
     from sudoku_interp.errors import InputError
-    from sudoku_interp.interp.attention import (
+    from sudoku_interp.methods.activation_patching import patch, patch_twins, twin_difference
+    from sudoku_interp.methods.attention_explorer import Exploration, explore
+    from sudoku_interp.methods.attention_knockout import force_attention, knock_out
+    from sudoku_interp.methods.attention_patterns import (
         AttentionResult,
         RotatedAttention,
         attention_patterns,
         figure_2,
     )
-    from sudoku_interp.interp.circuit import trace_circuit
-    from sudoku_interp.interp.circuit_result import CircuitResult
-    from sudoku_interp.interp.contexts import ContextResult, cross_contexts
-    from sudoku_interp.interp.diagnosis.localise import localise
-    from sudoku_interp.interp.diagnosis.report import Diagnosis
-    from sudoku_interp.interp.evaluation import Evaluation, evaluate
-    from sudoku_interp.interp.exploration import Exploration, explore
-    from sudoku_interp.interp.hypotheses import HypothesisResult, weigh_hypotheses
-    from sudoku_interp.interp.lens import LensResult, logit_attribution, logit_lens
-    from sudoku_interp.interp.linear import ProbeResult, linear_probe
-    from sudoku_interp.interp.matching import MatchResult, match_digits
-    from sudoku_interp.interp.mending.repair import repair
-    from sudoku_interp.interp.pairs import Pairs
-    from sudoku_interp.interp.patch_result import PatchResult
-    from sudoku_interp.interp.patching import patch, patch_twins, twin_difference
-    from sudoku_interp.interp.path_result import PathResult
-    from sudoku_interp.interp.paths import attribute_paths, patch_paths
-    from sudoku_interp.interp.rotation import RotationResult, digit_rotation
-    from sudoku_interp.interp.sites import Site, make_sites
-    from sudoku_interp.interp.splitting import SplitResult, split_attention
-    from sudoku_interp.interp.steering import force_attention, knock_out
-    from sudoku_interp.interp.transfer import patch_layouts, patch_naked_into_hidden
-    from sudoku_interp.interp.twins import Twins, make_twins
+    from sudoku_interp.methods.circuit_result import CircuitResult
+    from sudoku_interp.methods.cross_task_patching import patch_layouts, patch_naked_into_hidden
+    from sudoku_interp.methods.direct_logit_attribution import logit_attribution
+    from sudoku_interp.methods.evaluation import Evaluation, evaluate
+    from sudoku_interp.methods.head_ablation import RotationResult, digit_rotation
+    from sudoku_interp.methods.linear_probing import ProbeResult, linear_probe
+    from sudoku_interp.methods.logit_lens import LensResult, logit_lens
+    from sudoku_interp.methods.patch_result import PatchResult
+    from sudoku_interp.methods.path_patching import attribute_paths, patch_paths
+    from sudoku_interp.methods.path_result import PathResult
+    from sudoku_interp.methods.prompt_ablation import ContextResult, cross_contexts
+    from sudoku_interp.methods.qk_digit_table import MatchResult, match_digits
+    from sudoku_interp.methods.qk_ov_decomposition import SplitResult, split_attention
+    from sudoku_interp.methods.subnetwork_probing import trace_circuit
     from sudoku_interp.model.config import SudokuConfig
     from sudoku_interp.model.hooked import HookedSudokuTransformer
     from sudoku_interp.model.memory import memory_budget
+    from sudoku_interp.model.positions import Positions
+    from sudoku_interp.registry import register
     from sudoku_interp.storage.shipped import shipped_models
+    from sudoku_interp.sudoku.files import read_grids
     from sudoku_interp.sudoku.grid import Grid
-    from sudoku_interp.sudoku.notations import read_grids
     from sudoku_interp.sweeps.run import SweepResult, sweep
     from sudoku_interp.tasks.audit import audit_shortcuts
     from sudoku_interp.tasks.batch import Problems
     from sudoku_interp.tasks.conditions import CONDITIONS, Condition
-    from sudoku_interp.tasks.generate import full_houses, hidden_singles, naked_singles
-    from sudoku_interp.tasks.problems import FullHouse, HiddenSingle, NakedSingle
+    from sudoku_interp.tasks.generate import (
+        full_houses,
+        hidden_singles,
+        naked_singles,
+        task_problems,
+    )
+    from sudoku_interp.tasks.pairs import Pairs
     from sudoku_interp.tasks.replies import Reply
+    from sudoku_interp.tasks.singles import FullHouse, HiddenSingle, NakedSingle
     from sudoku_interp.tasks.splits import Scope, Split
+    from sudoku_interp.tasks.task import Task
+    from sudoku_interp.tasks.twins import Twins, make_twins
     from sudoku_interp.training.recipes import RECIPES, Recipe
     from sudoku_interp.training.run import train
     from sudoku_interp.training.tuning import fine_tune
 
-
 _MODULES = {
     "errors": ("InputError",),
+    "registry": ("register",),
     "sudoku.grid": ("Grid",),
-    "sudoku.notations": ("read_grids",),
-    "tasks.problems": ("FullHouse", "HiddenSingle", "NakedSingle"),
+    "sudoku.files": ("read_grids",),
+    "tasks.task": ("Task",),
+    "tasks.singles": ("FullHouse", "HiddenSingle", "NakedSingle"),
     "tasks.batch": ("Problems",),
     "tasks.replies": ("Reply",),
     "tasks.splits": ("Scope", "Split"),
     "tasks.conditions": ("CONDITIONS", "Condition"),
-    "tasks.generate": ("full_houses", "hidden_singles", "naked_singles"),
+    "tasks.generate": ("full_houses", "hidden_singles", "naked_singles", "task_problems"),
     "tasks.audit": ("audit_shortcuts",),
+    "tasks.twins": ("Twins", "make_twins"),
+    "tasks.pairs": ("Pairs",),
     "storage.shipped": ("shipped_models",),
     "model.config": ("SudokuConfig",),
+    "model.positions": ("Positions",),
     "model.hooked": ("HookedSudokuTransformer",),
+    "model.memory": ("memory_budget",),
     "training.recipes": ("RECIPES", "Recipe"),
     "training.run": ("train",),
     "training.tuning": ("fine_tune",),
+    "engine.sites": ("Site", "make_sites"),
+    "engine.interventions": ("Add", "Intervention", "Mean", "Replace", "Resample", "Zero"),
+    "engine.measure": ("activations", "run"),
+    "engine.verify": ("verify",),
+    "engine.result": ("Result",),
+    "methods.evaluation": ("Evaluation", "evaluate"),
+    "methods.attention_patterns": (
+        "AttentionResult",
+        "RotatedAttention",
+        "attention_patterns",
+        "figure_2",
+    ),
+    "methods.attention_explorer": ("Exploration", "explore"),
+    "methods.activation_patching": ("patch", "patch_twins", "twin_difference"),
+    "methods.patch_result": ("PatchResult",),
+    "methods.cross_task_patching": ("patch_layouts", "patch_naked_into_hidden"),
+    "methods.path_patching": ("attribute_paths", "patch_paths"),
+    "methods.path_result": ("PathResult",),
+    "methods.head_ablation": ("RotationResult", "digit_rotation"),
+    "methods.logit_lens": ("LensResult", "logit_lens"),
+    "methods.direct_logit_attribution": ("logit_attribution",),
+    "methods.linear_probing": ("ProbeResult", "linear_probe"),
+    "methods.attention_knockout": ("force_attention", "knock_out"),
+    "methods.subnetwork_probing": ("trace_circuit",),
+    "methods.circuit_result": ("CircuitResult",),
+    "methods.prompt_ablation": ("ContextResult", "cross_contexts"),
+    "methods.qk_digit_table": ("MatchResult", "match_digits"),
+    "methods.qk_ov_decomposition": ("SplitResult", "split_attention"),
+    "diagnosis.hypotheses": ("HypothesisResult", "weigh_hypotheses"),
+    "diagnosis.editing.repair": ("repair",),
+    "diagnosis.report": ("Diagnosis",),
+    "diagnosis.localise": ("localise",),
     "sweeps.run": ("SweepResult", "sweep"),
-    "interp.evaluation": ("Evaluation", "evaluate"),
-    "interp.attention": ("AttentionResult", "RotatedAttention", "attention_patterns", "figure_2"),
-    "interp.twins": ("Twins", "make_twins"),
-    "interp.sites": ("Site", "make_sites"),
-    "interp.pairs": ("Pairs",),
-    "interp.patch_result": ("PatchResult",),
-    "interp.patching": ("patch", "patch_twins", "twin_difference"),
-    "interp.transfer": ("patch_layouts", "patch_naked_into_hidden"),
-    "interp.paths": ("attribute_paths", "patch_paths"),
-    "interp.path_result": ("PathResult",),
-    "model.memory": ("memory_budget",),
-    "interp.rotation": ("RotationResult", "digit_rotation"),
-    "interp.exploration": ("Exploration", "explore"),
-    "interp.lens": ("LensResult", "logit_attribution", "logit_lens"),
-    "interp.linear": ("ProbeResult", "linear_probe"),
-    "interp.steering": ("force_attention", "knock_out"),
-    "interp.circuit": ("trace_circuit",),
-    "interp.circuit_result": ("CircuitResult",),
-    "interp.contexts": ("ContextResult", "cross_contexts"),
-    "interp.matching": ("MatchResult", "match_digits"),
-    "interp.splitting": ("SplitResult", "split_attention"),
-    "interp.hypotheses": ("HypothesisResult", "weigh_hypotheses"),
-    "interp.mending.repair": ("repair",),
-    "interp.diagnosis.report": ("Diagnosis",),
-    "interp.diagnosis.localise": ("localise",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

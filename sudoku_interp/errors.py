@@ -1,8 +1,12 @@
-"""The error raised for bad input, and the checks that word it."""
+"""The error raised for bad input, the checks that word it, and helpers that tidy input."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 from difflib import get_close_matches
 from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
 
 
 class InputError(ValueError):
@@ -42,3 +46,30 @@ def check_float(what: str, value: object, low: float, high: float | None = None)
     span = f"of {low} or more" if high is None else f"from {low} to {high}"
     if not (isinstance(value, Real) and low <= float(value) <= (1e30 if high is None else high)):
         raise InputError(f"{what} must be a number {span}, not {value!r}.")
+
+
+def check_type(what: str, value: object, kind: type, advice: str = "") -> None:
+    if not isinstance(value, kind):
+        raise InputError(
+            f"{what} must be {kind.__name__}, not {type(value).__name__}. {advice}".strip()
+        )
+
+
+def listed(value: Any) -> list[Any]:
+    """Return the items of a collection. A string or a lone value stands for a list of one."""
+    is_one = (
+        isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
+    )
+    return [value] if is_one else list(value)
+
+
+def plain(value: Any) -> Any:
+    """Return a NumPy number or string as Python's own, which JSON can hold."""
+    if isinstance(value, tuple):
+        return tuple(map(plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def make_fields_plain(settings: Any) -> None:
+    for field in fields(settings):
+        object.__setattr__(settings, field.name, plain(getattr(settings, field.name)))

@@ -3,7 +3,7 @@
 import pandas as pd
 
 import sudoku_interp as si
-from sudoku_interp.interp.diagnosis.mistakes import first_mistakes
+from sudoku_interp.diagnosis.mistakes import first_mistakes
 
 
 def measure(model: si.HookedSudokuTransformer, n: int = 2000) -> pd.DataFrame:

@@ -65,7 +65,7 @@ def levels(run: int) -> dict[str, bool]:
 def sweep_file() -> str:
     tables = ['# Written by screen.py, which holds the design.\nout = "../results/screen"\n']
     for run in range(N_RUNS):
-        condition, settings = condition_of(run), {}
+        condition, settings = condition_of(run), dict[str, Any]()
         for name, other in levels(run).items():
             settings |= FACTORS[name].settings.get(condition, {}) if other else {}
         changes = ", ".join(f"{key} = {json.dumps(value)}" for key, value in settings.items())

@@ -17,7 +17,7 @@ torch.set_num_threads(1)
 ROOT = Path(__file__).parent.parent
 GRID = Grid.parse("1..4...5..2...1..45..2...1....6..3.2")
 ARCHITECTURES = [(norm, p) for norm in ("pre", "post") for p in ("sinusoidal", "alibi", "srl")]
-ARCHITECTURES += [("post", "alibi-whole"), ("pre", "srl-learned")]
+ARCHITECTURES += [("post", "alibi-whole"), ("pre", "srl-learned"), ("post", "rotary")]
 
 
 def outside_data(name):

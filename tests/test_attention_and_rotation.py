@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose
 
 import sudoku_interp as si
 from sudoku_interp import HiddenSingle, InputError, Problems
-from sudoku_interp.interp.rotation import _other_problems
+from sudoku_interp.methods.attention_patterns import _to_corner
+from sudoku_interp.methods.head_ablation import _other_problems
 from sudoku_interp.sudoku.geometry import HOUSE_OF
 from sudoku_interp.tasks.vocabulary import NO, YES
-from sudoku_interp.views.attention import _to_corner
 
 # Line 5 asks about row 1, column 6, which the 2s at row 2, column 5 and row 6, column 6 block.
 PROBLEM = HiddenSingle(GRID, (1, 2), 2, "row")

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 import sudoku_interp as si
 from sudoku_interp import InputError
-from sudoku_interp.interp.looking import looking_like
-from sudoku_interp.interp.mending.design import Design
-from sudoku_interp.interp.mending.refit import Refitter
+from sudoku_interp.diagnosis.editing.design import Design
+from sudoku_interp.diagnosis.editing.refit import Refitter
+from sudoku_interp.methods.attention_score_patching import patch_attention_to_digit
 from sudoku_interp.storage.checkpoints import Provenance
 from sudoku_interp.storage.shipped import most_failing
 
@@ -61,7 +61,7 @@ def test_the_split_sums_to_the_log_odds_and_to_the_value(norm, positions):
         )
         whole = (cache["v", layer][0, 46, :, None] @ block.attn.W_O)[:, 0].detach()
         np.testing.assert_allclose(result.written[layer].sum(axis=1), whole, atol=1e-4)
-    assert result.terms[:, :, :, 1].any() == (positions != "alibi")
+    assert result.terms[:, :, :, 1].any() == positions.startswith("s")
     if norm == "post":
         own = (model.W_E[model.to_tokens(problem)[0, 46]] @ model.blocks[0].attn.W_V)[:, None]
         expected = (own @ model.blocks[0].attn.W_O)[:, 0].detach()
@@ -87,8 +87,8 @@ def test_the_planted_table_has_gaps_only_in_held_out_hidden_singles(faulty):
 
 
 def test_looking_like_oneself_changes_nothing(model):
-    with si.memory_budget(0.002):
-        found = looking_like(model, TWINS, TWINS)
+    with si.memory_budget(0.004):
+        found = patch_attention_to_digit(model, TWINS, TWINS)
     np.testing.assert_allclose(found, np.tile(si.twin_difference(model, TWINS), (3, 1)), atol=1e-4)
 
 

@@ -10,7 +10,7 @@ from conftest import tiny_recipe
 from numpy.testing import assert_allclose
 
 import sudoku_interp as si
-from sudoku_interp.interp.patching import Patcher
+from sudoku_interp.engine.runner import Run
 from sudoku_interp.training.folder import RunFolder
 from sudoku_interp.training.settings import Settings
 from sudoku_interp.training.trainer import Trainer
@@ -65,12 +65,14 @@ def test_a_repair_stays_on_the_device():
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="only a GPU can be waited for")
+@torch.no_grad()
 def test_a_sweep_never_synchronises(on_gpu):
     sites = si.make_sites(on_gpu, ["blocker", *PAIRS.shared_roles])
-    patcher = Patcher(on_gpu, PAIRS, set(sites), PAIRS.readouts())
+    run = Run(on_gpu, PAIRS, {site.hook for site in sites})
+    edits = run.patches(sites)[0]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        logits = list(patcher.run([[site] for site in sites]))
+        logits = list(run.rerun([[edits[site]] for site in sites]))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum(map(len, logits)) == len(sites)

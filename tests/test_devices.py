@@ -17,13 +17,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 import sudoku_interp as si
-from sudoku_interp.interp.edits import Edit, position_first
-from sudoku_interp.interp.engine import Baseline
-from sudoku_interp.interp.sites import HEAD_KINDS, STREAM_KINDS
+from sudoku_interp.engine.edits import Edit, position_first
+from sudoku_interp.engine.runner import Run
+from sudoku_interp.engine.sites import HEAD_KINDS, STREAM_KINDS
 from sudoku_interp.model import memory
 from sudoku_interp.model.devices import send
+from sudoku_interp.model.kv_cache import KeyValueCache
 from sudoku_interp.model.positions import SCHEMES
-from sudoku_interp.model.prefix import Prefix
 from sudoku_interp.training import loss, run
 from sudoku_interp.training.data import TaskData
 from sudoku_interp.training.folder import RunFolder
@@ -58,18 +58,18 @@ def test_tensors_follow_the_model(norm, positions):
             model.W_U @ torch.zeros(model.W_E.shape)
         tokens = torch.zeros(2, 76, dtype=torch.long, device=META)
         assert model(tokens).is_meta
-        grid, ids = Prefix.of_grid(model, tokens[:, :36]), model.position_ids(tokens)
+        grid, ids = KeyValueCache.of_grid(model, tokens[:, :36]), model.position_ids(tokens)
         assert grid.extend(tokens[:, 36:], ids)[0].is_meta
 
 
 @pytest.mark.parametrize(("norm", "positions"), [("pre", "alibi"), ("post", "srl")])
 def test_a_sweep_stays_on_the_device_and_never_waits_for_it(norm, positions):
-    model, tokens = tiny_model(norm, positions, n_layers=2), si.hidden_singles(3).tokens
+    model, problems = tiny_model(norm, positions, n_layers=2), si.hidden_singles(3)
     sites = si.make_sites(model, "all", STREAM_KINDS + HEAD_KINDS)
     where = np.zeros((3, 57), dtype=bool)
     where[[0, 2], [40, 51]] = True
     with faked(model):
-        baseline = Baseline(model, tokens, np.array([[51], [56], [51]]), [s.hook for s in sites])
+        baseline = Run(model, si.Pairs(problems, problems, [1, 2, 1]), [s.hook for s in sites])
         values = {s.hook: position_first(s.kind, baseline.cache[s.hook]) for s in sites}
         logits = torch.cat(list(baseline.rerun([[Edit(s, where, values[s.hook])] for s in sites])))
         assert logits.is_meta
@@ -162,7 +162,9 @@ def test_batches_on_a_gpu_follow_its_memory_and_the_worker_s_share(monkeypatch):
     def sizes(gigabytes):
         card = SimpleNamespace(total_memory=gigabytes * 1e9)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
-        return memory.chunks(model, 10**5)[0].stop, memory.slices(model, 10**5, 256)[0].stop
+        return memory.pair_batches(model, 10**5)[0].stop, memory.reply_batches(model, 10**5, 256)[
+            0
+        ].stop
 
     pairs, replies = sizes(80)
     assert pairs > 4 * memory.CPU_CHUNK

@@ -8,11 +8,11 @@ from conftest import GRID, outside_data, tiny_recipe
 
 import sudoku_interp as si
 from sudoku_interp import Grid, InputError, Site
-from sudoku_interp.interp.diagnosis.cases import Case
-from sudoku_interp.interp.diagnosis.components import random_sets
-from sudoku_interp.interp.diagnosis.finding import describe_component, rate
-from sudoku_interp.interp.diagnosis.mistakes import first_mistakes
-from sudoku_interp.interp.diagnosis.sources import make_sources
+from sudoku_interp.diagnosis.cases import Case
+from sudoku_interp.diagnosis.components import random_sets
+from sudoku_interp.diagnosis.finding import describe_component, rate
+from sudoku_interp.diagnosis.mistakes import first_mistakes
+from sudoku_interp.diagnosis.sources import make_sources
 from sudoku_interp.storage.shipped import most_failing
 
 
@@ -187,8 +187,7 @@ def test_a_planted_mistake_is_found_where_it_was_planted(role, word, kind):
     )
 
     def plant(module, inputs, logits):
-        if logits.shape[1] == 36 + problems.format.position(role):
-            logits[:, -1, model.to_single_token(word)] += 1000
+        logits[:, 35 + problems.format.position(role), model.to_single_token(word)] += 1000
 
     model.unembed.register_forward_hook(plant)
     found = first_mistakes(model, problems)

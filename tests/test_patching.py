@@ -8,10 +8,11 @@ from numpy.testing import assert_allclose
 
 import sudoku_interp as si
 from sudoku_interp import InputError, Pairs, Site
-from sudoku_interp.interp import engine, packing, statistics
-from sudoku_interp.interp.roles import CELL_ROLES, cell_roles
-from sudoku_interp.interp.sites import HEAD_KINDS, STREAM_KINDS
-from sudoku_interp.model.memory import chunks
+from sudoku_interp.engine import packing, runner, statistics
+from sudoku_interp.engine.edits import Edit
+from sudoku_interp.engine.sites import HEAD_KINDS, STREAM_KINDS
+from sudoku_interp.model.memory import pair_batches
+from sudoku_interp.tasks.roles import CELL_ROLES, cell_roles
 from sudoku_interp.tasks.vocabulary import NO, YES
 
 TWINS = si.make_twins(5, line=None)
@@ -54,6 +55,14 @@ def with_plain_hooks(model, pairs, group):
                         row = cache[hook.name][0, heads, source[at]][..., source]
                         row = row * (torch.tensor(source) >= 0)
                         value[0, heads, at] = row / row.sum(-1, keepdim=True)
+                    elif site.kind == "attn_scores":
+                        row, own = (
+                            cache[hook.name][0, heads, source[at]][..., source],
+                            value[0, heads, at],
+                        )
+                        value[0, heads, at] = row.where(
+                            (torch.tensor(source) >= 0) & own.isfinite(), own
+                        )
                     else:
                         value[0, at, heads] = cache[hook.name][0, source[at], heads]
 
@@ -83,11 +92,11 @@ def test_sites_that_share_a_pass_do_not_see_each_other(norm, positions, monkeypa
     # The first two pairs are equal throughout, so their rows are skipped.
     donors = si.Problems.of([TWINS.blocked[:2], TWINS.free[2:].rotate(1)])
     pairs = Pairs(donors, TWINS.blocked, TWINS.line)
-    sweep = si.make_sites(model, ["r2c2", "candidate", "readout"], STREAM_KINDS + HEAD_KINDS)
+    sweep = si.make_sites(model, ["r2c2", "candidate", "readout"], STREAM_KINDS + HEAD_KINDS[:-1])
     sweep = [sweep[i] for i in np.random.default_rng(0).permutation(len(sweep))]
     passes = []
-    monkeypatch.setattr(engine, "pack_tokens", lambda model: 400)
-    monkeypatch.setattr(engine, "Pack", lambda *args: passes.append(args) or packing.Pack(*args))
+    monkeypatch.setattr(runner, "pack_tokens", lambda model: 400)
+    monkeypatch.setattr(runner, "Pack", lambda *args: passes.append(args) or packing.Pack(*args))
     packed = si.patch(model, pairs, sweep).effect
     assert 0 < len(passes) < len(sweep) / 10
     with model.hooks([("hook_embed", lambda value, hook: value)]):
@@ -100,7 +109,7 @@ def test_chunks_and_a_users_hooks_change_nothing(model):
     sweep = si.make_sites(model, ["candidate", "blocker"])
     expected = si.patch(model, pairs, sweep).effect
     with si.memory_budget(0.002):
-        assert len(chunks(model, len(pairs))) == 3
+        assert len(pair_batches(model, len(pairs))) == 3
         assert_allclose(si.patch(model, pairs, sweep).effect, expected, atol=1e-4)
     with si.memory_budget(1e-6), pytest.raises(InputError, match="over the memory budget"):
         si.patch(model, pairs, sweep)
@@ -118,12 +127,11 @@ def test_a_users_hook_is_honoured(model):
 
 
 def test_no_hook_remains_after_an_exception(model, monkeypatch):
-    def interrupt(x):
-        if model.hook_dict["blocks.1.attn.hook_z"]._forward_hooks and x.shape[1] == 1:
-            raise KeyboardInterrupt
-        return x
+    def interrupt(*args):
+        assert model.is_hooked()
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(model.blocks[1].mlp, "forward", interrupt)
+    monkeypatch.setattr(Edit, "blended", interrupt)
     with pytest.raises(KeyboardInterrupt):
         si.patch(model, Pairs(TWINS.blocked, TWINS.free), Site("z", 1, "readout", 0))
     assert not model.is_hooked()

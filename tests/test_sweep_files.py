@@ -105,8 +105,10 @@ def test_jobs_share_out_the_gpus(tmp_path, monkeypatch):
     for job in jobs.values():
         if machine.has_room(job):
             machine.start(job, JobFiles(tmp_path, job.name))
-    on = [("cuda", {"CUDA_VISIBLE_DEVICES": gpu}) for gpu in "477"]
-    assert given == [*on, ("cpu", {})]
+    on = [
+        (share, {"CUDA_VISIBLE_DEVICES": gpu}) for share, gpu in ((1, "4"), (0.5, "7"), (0.5, "7"))
+    ]
+    assert given == [*on, (0, {})]
     machine.release(jobs["b"])
     assert machine.has_room(jobs["d"])
     assert not machine.has_room(Job("whole", "train", {}, {}))

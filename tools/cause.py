@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from sudoku_interp.views import style
+from sudoku_interp.plotting import style
 
 ROOT = Path(__file__).parent.parent
 HYPOTHESES = ("addressing", "transport", "matching", "context")

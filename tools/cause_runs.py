@@ -11,7 +11,7 @@ from figures import dots, panels
 from matplotlib.figure import Figure
 from scipy import stats
 
-from sudoku_interp.views import style
+from sudoku_interp.plotting import style
 
 ROOT = Path(__file__).parent.parent
 BASE = "digits-unpadded"

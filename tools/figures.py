@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import sudoku_interp as si
+from sudoku_interp.plotting import style
 from sudoku_interp.storage.shipped import most_failing
-from sudoku_interp.views import style
 
 ROOT = Path(__file__).parent.parent
 COLUMNS = {"final_answer": "Final answer", "whole_sequence": "Whole sequence"}

@@ -25,11 +25,12 @@ def ask(
     transpose: shared.Transpose = False,
     device: shared.Device = None,
     json: shared.Json = False,
+    plugin: shared.Plugin = None,
 ) -> None:
     """Show a model's reasoning on one Hidden Single, beside the solver's."""
     from dataclasses import replace
 
-    from sudoku_interp.tasks.problems import HiddenSingle
+    from sudoku_interp.tasks.singles import HiddenSingle
     from sudoku_interp.tasks.vocabulary import text_lines
 
     numbers = re.fullmatch(r"\(?\s*r?([0-9]+)\s*[,c ]\s*([0-9]+)\s*\)?", cell.strip().lower())
@@ -40,7 +41,7 @@ def ask(
         _one_grid(grid, transpose), (int(numbers[1]), int(numbers[2])), digit, kind
     )
     loaded = shared.load_model(model, seed, recipe, device)
-    from sudoku_interp.interp.evaluation import condition_of
+    from sudoku_interp.model.hooked import condition_of
 
     condition = condition_of(loaded)
     problem = replace(problem, steps=condition.stepwise)

@@ -20,11 +20,12 @@ def evaluate(
     strict: Annotated[
         bool, typer.Option("--strict", help="Use Hidden Singles that no known shortcut answers.")
     ] = False,
+    plugin: shared.Plugin = None,
 ) -> None:
     """Measure accuracy within and out of distribution, or on your own puzzles."""
     grids = shared.load_puzzles(puzzles, transpose)
     loaded = shared.load_model(model, seed, recipe, device)
-    from sudoku_interp.interp import evaluation
+    from sudoku_interp.methods import evaluation
 
     result = evaluation.evaluate(loaded, grids, n=problems, sample_seed=sample_seed, strict=strict)
     name = str(loaded.provenance or model)

@@ -11,6 +11,7 @@ def grids(
     ],
     transpose: shared.Transpose = False,
     json: shared.Json = False,
+    plugin: shared.Plugin = None,
 ) -> None:
     """Read grids in any notation, and print one 36-character line each."""
     lines = [str(grid) for grid in shared.load_puzzles(file, transpose) or []]

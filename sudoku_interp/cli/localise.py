@@ -1,6 +1,7 @@
 import re
 import shutil
 import textwrap
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Annotated
@@ -32,7 +33,8 @@ def localise(
         bool, typer.Option("--overwrite", help="Replace a report in DIR.")
     ] = False,
     twins: Annotated[
-        int | None, typer.Option(min=2, help="Twins in each sweep. More narrow the intervals.")
+        int | None,
+        typer.Option(min=2, max=100_000, help="Twins in each sweep. More narrow the intervals."),
     ] = None,
     seed: shared.Seed = None,
     recipe: shared.Recipe = None,
@@ -43,6 +45,7 @@ def localise(
     thorough: Annotated[
         bool, typer.Option("--thorough", help="Take several minutes, for larger samples.")
     ] = False,
+    plugin: shared.Plugin = None,
 ) -> None:
     """Diagnose one model, and write report.html and report.json."""
     from sudoku_interp.storage.shipped import most_failing
@@ -55,24 +58,27 @@ def localise(
             "the shipped unpadded seed that fails most."
         )
     loaded = shared.load_model(model or _DEFAULT, seed, recipe, device)
-    from sudoku_interp.interp.diagnosis.localise import localise as diagnose
-    from sudoku_interp.interp.diagnosis.report import check_report_folder
+    from sudoku_interp.diagnosis.localise import localise as diagnose
+    from sudoku_interp.diagnosis.report import claim_report_folder
 
     folder = out.expanduser() if out else _new_folder(str(loaded.provenance or "model"))
-    check_report_folder(folder, overwrite)
-    folder.mkdir(parents=True, exist_ok=True)
-    diagnosis = diagnose(
-        loaded,
-        grids,
-        n_twins=twins,
-        sample_seed=sample_seed,
-        thorough=thorough,
-        progress=lambda step: shared.note(f"... {step}"),
-    )
-    if choice:
-        diagnosis.report["finding"].insert(0, choice)
-    shared.note("... the report")
-    diagnosis.save(folder, overwrite=overwrite)
+    with claim_report_folder(folder, overwrite):
+        diagnosis = diagnose(
+            loaded,
+            grids,
+            n_twins=twins,
+            sample_seed=sample_seed,
+            thorough=thorough,
+            progress=lambda step: shared.note(f"... {step}"),
+        )
+        if choice:
+            diagnosis.report["finding"].insert(0, choice)
+        shared.note("... the report")
+        try:
+            diagnosis.save(folder, overwrite=overwrite)
+        except OSError:
+            shared.note(diagnosis.finding)
+            raise
     where = f"Report: {folder / 'report.html'}, with report.json beside it."
     if json:
         print((folder / "report.json").read_text("utf-8"), end="")
@@ -87,6 +93,12 @@ def localise(
 
 
 def _new_folder(name: str) -> Path:
-    stem = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:80]
-    folders = (Path("reports") / (f"{stem}-run-{i}" if i > 1 else stem) for i in count(1))
-    return next(folder for folder in folders if not folder.exists() or not any(folder.iterdir()))
+    """Making the folder claims it, even against another command that starts at the same time."""
+    stem, parent = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:80], Path("reports")
+    parent.mkdir(exist_ok=True)
+    for number in count(1):
+        folder = parent / (f"{stem}-run-{number}" if number > 1 else stem)
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder

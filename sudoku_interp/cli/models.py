@@ -1,7 +1,7 @@
 from sudoku_interp.cli import shared
 
 
-def models(json: shared.Json = False) -> None:
+def models(json: shared.Json = False, plugin: shared.Plugin = None) -> None:
     """List the shipped models and their scores."""
     from sudoku_interp.storage.shipped import shipped_models
 

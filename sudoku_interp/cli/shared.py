@@ -35,6 +35,24 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N; CUDA wher
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def _load_plugins(paths: list[str] | None) -> list[str] | None:
+    from sudoku_interp.registry import load_plugin
+
+    for path in paths or ():
+        load_plugin(path)
+    return paths
+
+
+Plugin = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FILE.py",
+        callback=_load_plugins,
+        help="Run this file first, for the names that it registers. May repeat.",
+    ),
+]
+
+
 def load_model(
     model: str, seed: int | None, recipe: str | None, device: str | None
 ) -> HookedSudokuTransformer:
@@ -48,7 +66,7 @@ def load_model(
 
 
 def load_puzzles(path: str | None, transpose: bool) -> list[Grid] | None:
-    from sudoku_interp.sudoku.notations import read_grids
+    from sudoku_interp.sudoku.files import read_grids
 
     return None if path is None else read_grids(path, transpose=transpose)
 

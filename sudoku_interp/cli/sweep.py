@@ -21,12 +21,21 @@ def sweep(
     retries: Annotated[int, typer.Option(min=0, help="Restarts of a killed worker.")] = 2,
     device: shared.Device = None,
     json: shared.Json = False,
+    plugin: shared.Plugin = None,
 ) -> None:
     """Run a grid of trainings or probes. The same command again resumes."""
     from sudoku_interp.sweeps import run
 
     try:
-        result = run.sweep(file, out, address=address, device=device, jobs=jobs, retries=retries)
+        result = run.sweep(
+            file,
+            out,
+            address=address,
+            device=device,
+            jobs=jobs,
+            retries=retries,
+            plugins=plugin or (),
+        )
     except KeyboardInterrupt:
         shared.note("Stopped. The same command resumes.")
         raise typer.Exit(130) from None

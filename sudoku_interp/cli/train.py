@@ -39,6 +39,10 @@ def train(
     ] = None,
     device: shared.Device = None,
     json: shared.Json = False,
+    start: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Begin from this model's weights.")
+    ] = None,
+    plugin: shared.Plugin = None,
 ) -> None:
     """Train a model. The same command again resumes."""
     from sudoku_interp.tasks.conditions import get_condition
@@ -57,6 +61,7 @@ def train(
         "steps": steps,
         "precision": precision,
         "compiled": compiled,
+        "start": start,
     }
     try:
         record = run.train(

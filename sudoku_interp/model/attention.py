@@ -75,4 +75,10 @@ class Attention(nn.Module):
             return F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(1, 2)
         scores = q / self.cfg.d_head**0.5 @ k.mT
         scores = self.hook_attn_scores(scores if bias is None else scores.add_(bias.to(q.dtype)))
-        return (F.dropout(self.hook_pattern(scores.softmax(dim=-1)), dropout) @ v).transpose(1, 2)
+        if self.hook_attn_scores._forward_hooks:
+            # A hook may have masked all of a query's keys. That query then attends to nothing.
+            blind = scores.amax(dim=-1, keepdim=True).isneginf()
+            pattern = scores.masked_fill(blind, 0).softmax(dim=-1).masked_fill(blind, 0)
+        else:
+            pattern = scores.softmax(dim=-1)
+        return (F.dropout(self.hook_pattern(pattern), dropout) @ v).transpose(1, 2)

@@ -1,5 +1,7 @@
 """The one transformer block behind analysis, training, generation and patching."""
 
+from collections.abc import Callable
+
 from einops import repeat
 from torch import nn
 from transformer_lens.hook_points import HookPoint
@@ -8,6 +10,13 @@ from sudoku_interp.model.attention import PARTS, Attention, Bias, Heads, Part
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.dropout import Dropout
 from sudoku_interp.model.layers import MLP, LayerNorm, Stream
+
+#: Applies a position scheme's `rotate` to queries or keys. `hook_q` and `hook_k` come before it.
+Rotation = Callable[[Heads], Heads]
+
+
+def unrotated(x: Heads) -> Heads:
+    return x
 
 
 class Block(nn.Module):
@@ -61,7 +70,7 @@ class Block(nn.Module):
         resid = resid + self.hook_mlp_out(self.dropout(x))
         return self.hook_resid_post(resid if pre_norm else self.ln2(resid, fused))
 
-    def forward(self, resid: Stream, bias: Bias | None) -> Stream:
+    def forward(self, resid: Stream, bias: Bias | None, rotate: Rotation = unrotated) -> Stream:
         resid = self.hook_resid_pre(resid)
         q, k, v = self.project(resid)
-        return self.finish(resid, q, k, v, bias)
+        return self.finish(resid, rotate(q), rotate(k), v, bias)

@@ -25,6 +25,26 @@ class SudokuCache(ActivationCache):
         sliced = super().apply_slice_to_batch_dim(batch_slice)
         return type(self)(sliced.cache_dict, self.model, sliced.has_batch_dim)
 
+    def logit_attrs(self, residual_stack: Stack, *args: Any, **kwargs: Any) -> Any:
+        """Return each component's direct effect on the logits, as in TransformerLens.
+
+        The stack must come from a decomposition, such as `decompose_resid`. Under post-norm, a
+        raw activation such as `cache["mlp_out", 2]` has not passed through the later norms, so its
+        result is not its effect. The effects leave out `b_U`. For a model loaded with
+        `fold_ln=False`, they also leave out the final norm's shift, `ln_final.b @ W_U`.
+        """
+        return super().logit_attrs(residual_stack, *args, **kwargs)
+
+    def _get_cached_ln_scale(
+        self, layer: Any, mlp_input: bool, pos_slice: Slice, batch_slice: Any = None
+    ) -> Tensor:
+        scale = super()._get_cached_ln_scale(layer, mlp_input, Slice(None))
+        # With split inputs, the first norm runs once for each head, on the same stream.
+        if scale.ndim == 3 + self.has_batch_dim:
+            scale = scale[..., 0, :]
+        scale = pos_slice.apply(scale, dim=-2)
+        return batch_slice.apply(scale) if batch_slice is not None and self.has_batch_dim else scale
+
     def _is_normed(self, layer: int | None) -> bool:
         """Whether a norm stands between the stream and what reads it at `layer`."""
         cfg = self.model.cfg
@@ -237,7 +257,7 @@ class PostNormCache(SudokuCache):
         if apply_ln:
             stack = self.apply_ln_to_stack(stack, end // 2, bool(end % 2), pos)
         if onto is not None:
-            stack = stack @ onto
+            stack = stack @ onto.to(stack)
         return (stack, labels) if return_labels else stack
 
 

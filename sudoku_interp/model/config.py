@@ -5,15 +5,32 @@ from typing import Any, Literal
 
 from transformer_lens.config import TransformerLensConfig
 
-from sudoku_interp.errors import InputError, check_choice, check_float, check_int
+from sudoku_interp.errors import (
+    InputError,
+    check_choice,
+    check_float,
+    check_int,
+    listed,
+    make_fields_plain,
+)
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.vocabulary import D_VOCAB, MAX_TEXT
 
 _STORED = (
     *("d_model", "n_heads", "d_head", "d_mlp", "n_layers", "norm", "final_norm", "dropout", "eps"),
     *("positions", "alibi_scale", "srl_labels", "srl_seed", "own_digits"),
-    *("question_supplied", "grid_sees_prompt"),
+    *("question_supplied", "grid_sees_prompt", "new_words"),
 )
+#: TransformerLens's settings that our model has only one value of, with what to use instead.
+_FIXED = {
+    "positional_embedding_type": ("standard", 'Use positions, as in positions="rotary".'),
+    "normalization_type": ("LN", 'It always has LayerNorms; norm="pre" or "post" places them.'),
+    "attn_only": (False, "Every block has an MLP, which you can ablate."),
+    "n_ctx": (N_CELLS + MAX_TEXT, ""),
+    **dict.fromkeys(("n_key_value_heads", "num_experts", "experts_per_token"), (None, "")),
+    **dict.fromkeys(("gated_mlp", "uses_rms_norm", "final_rms"), (False, "")),
+    **dict.fromkeys(("layer_norm_folding", "default_prepend_bos"), (False, "")),
+}
 #: About 200 times the paper's model.
 MOST_WEIGHTS = 500_000_000
 _MOST_LAYERS, _MOST_HEADS, _MOST_LABELS = 1000, 1024, 100_000
@@ -47,8 +64,21 @@ class SudokuConfig(TransformerLensConfig):
     question_supplied: bool = False
     #: Whether the cells attend to the prompt, up to its digit, as well as to each other.
     grid_sees_prompt: bool = False
+    #: The words of a user's own tasks, whose ids follow the built-in ones.
+    new_words: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        make_fields_plain(self)
+        for name, (only, advice) in _FIXED.items():
+            if getattr(self, name) != only:
+                raise InputError(
+                    f"this model does not take {name}={getattr(self, name)!r}. {advice}".strip()
+                )
+        self.new_words = tuple(listed(self.new_words))
+        self.d_vocab = max(
+            check_int("d_vocab", self.d_vocab, D_VOCAB), D_VOCAB + len(self.new_words)
+        )
+        check_float("eps", self.eps, 0)
         for name in ("d_model", "d_mlp"):
             check_int(name, getattr(self, name), 1)
         check_int("n_heads", self.n_heads, 1, _MOST_HEADS)
@@ -89,5 +119,5 @@ class SudokuConfig(TransformerLensConfig):
         return self.d_model * (self.n_layers * each + 2 * self.d_vocab)
 
     def stored(self) -> dict[str, Any]:
-        """The fields that a checkpoint keeps: not the device, nor which hooks are switched on."""
+        """Return the fields that a checkpoint keeps: not the device, nor which hooks are switched on."""
         return {name: getattr(self, name) for name in _STORED}

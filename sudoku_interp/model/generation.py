@@ -1,84 +1,122 @@
 """Greedy generation."""
 
+from collections.abc import Callable, Iterable
+
 import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from sudoku_interp.model.memory import slices
+from sudoku_interp.errors import InputError
+from sudoku_interp.model.fast_paths import needs_plain_passes, what_is_changed
+from sudoku_interp.model.hooks import Change, changing, measuring
+from sudoku_interp.model.kv_cache import KeyValueCache
+from sudoku_interp.model.memory import reply_batches
 from sudoku_interp.model.network import Network, PositionIds
-from sudoku_interp.model.prefix import Prefix
+from sudoku_interp.model.shared_grid import Text, read_texts
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.formats import Format
 from sudoku_interp.tasks.vocabulary import EOS, FIRST_WORD, MAX_TEXT, PAD
 
+#: Takes some of the problems, and the position in the text that is about to be written. Returns
+#: what to do at which hooks for that step.
+Steps = Callable[[slice, int], Iterable[tuple[str, Change]]]
 #: The fastest batches on a CPU, for one new token at a time and for a whole text.
 _WRITING, _READING = 256, 64
 
 
-@torch.no_grad()
 def generate(
-    model: Network, problems: Problems, ids: PositionIds | None = None
+    model: Network, problems: Problems, ids: PositionIds | None = None, steps: Iterable[Steps] = ()
 ) -> Int[np.ndarray, "n max_text"]:
-    """Each problem's text as the model completes it, with `<PAD>` after the first `<EOS>`.
+    """Return each problem's text as the model completes it, with `<PAD>` after the first `<EOS>`.
 
-    A hooked model reruns the whole sequence for each token, so that its hooks see what they expect.
+    A plain pass takes a sequence of the text's full length, with `<PAD>` wherever nothing has been
+    written yet. So a position means to a hook what it means in `to_tokens`.
     """
-    model.require_eval("generation")
-    if ids is None:
-        ids = model.positions.ids(1, MAX_TEXT, model.device)
-    ids = ids.to(model.device).expand(len(problems), -1)
-    parts = slices(model, len(problems), _WRITING)
-    return torch.cat([_complete(model, problems[at], ids[at]) for at in parts]).cpu().numpy()
+    with measuring(model, "generation"):
+        steps = list(steps)
+        is_plain = bool(steps) or needs_plain_passes(model)
+        parts = [
+            _complete(model, problems, at, ids, steps if is_plain else None)
+            for at in reply_batches(model, len(problems), _READING if is_plain else _WRITING)
+        ]
+        return torch.cat(parts).cpu().numpy()
 
 
-@torch.no_grad()
-def writes_correctly(model: Network, problems: Problems, ids: PositionIds) -> Bool[np.ndarray, "n"]:
-    """Whether greedy generation would give each correct text, found in one pass.
+def writes_correctly(
+    model: Network, problems: Problems, ids: PositionIds | None
+) -> Bool[np.ndarray, "n"]:
+    """Return whether greedy generation would give each correct text.
 
-    It does exactly when the likeliest token after every correct prefix is the correct one.
+    Where no token sees a later one, that takes one pass: the likeliest token after every correct
+    prefix must be the correct one.
     """
-    written = torch.as_tensor(_to_write(model, problems.format), device=model.device)
-    ids, found = ids.to(model.device).expand(len(problems), -1), []
-    for at in slices(model, len(problems), _READING):
-        tokens = torch.as_tensor(problems[at].tokens, device=model.device)
-        grid, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:]
-        given = ids[at, : text.shape[1] - 1]
-        if model.needs_plain_passes():
-            logits = model(tokens[:, :-1], given)[:, N_CELLS + written - 1]
-        else:
-            logits, _ = Prefix.of_grid(model, grid).extend(text[:, :-1], given, written - 1)
-        found.append(
-            (logits[..., FIRST_WORD:].argmax(dim=-1) + FIRST_WORD == text[:, written]).all(dim=1)
-        )
-    return torch.cat(found).cpu().numpy()
+    right = problems.tokens_for(model.cfg.new_words)
+    if what_is_changed(model):
+        return (
+            generate(model, problems, ids)[:, : len(problems.format)] == right[:, N_CELLS:]
+        ).all(axis=1)
+    with measuring(model, "generation"):
+        written, found = torch.as_tensor(_to_write(model, problems.format), device=model.device), []
+        for at in reply_batches(model, len(problems), _READING):
+            grid, text = torch.as_tensor(right[at], device=model.device).tensor_split([N_CELLS], 1)
+            given = _ids(model, ids, at, len(text), text.shape[1] - 1)
+            (logits,) = read_texts(model, grid, [Text(text[:, :-1], given, written - 1)])
+            found.append((_likeliest(logits) == text[:, written]).all(dim=1))
+        return torch.cat(found).cpu().numpy()
 
 
 def _to_write(model: Network, form: Format) -> list[int]:
     return np.flatnonzero(form.written(model.cfg.question_supplied)).tolist()
 
 
-def _complete(model: Network, problems: Problems, ids: PositionIds) -> Int[Tensor, "n max_text"]:
-    form = problems.format
-    tokens = torch.as_tensor(problems.tokens, device=model.device)
+def _ids(
+    model: Network, ids: PositionIds | None, at: slice, batch: int, length: int
+) -> PositionIds:
+    if ids is None:
+        return model.positions.ids(batch, length, model.device)
+    return ids[at, :length].to(model.device)
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    best, word = logits[..., FIRST_WORD:].max(dim=-1)
+    if best.isnan().any():
+        raise InputError("the model's logits are not numbers (NaN), so it has no reply.")
+    return word + FIRST_WORD
+
+
+def _complete(
+    model: Network,
+    problems: Problems,
+    at: slice,
+    ids: PositionIds | None,
+    steps: list[Steps] | None,
+) -> Int[Tensor, "n max_text"]:
+    """Use the key-value cache if `steps` is None, and otherwise plain passes."""
+    form, to_write = problems.format, _to_write(model, problems.format)
+    tokens = torch.as_tensor(problems[at].tokens_for(model.cfg.new_words), device=model.device)
     grid, text = tokens[:, :N_CELLS], tokens.new_full((len(tokens), MAX_TEXT), PAD)
     text[:, : len(form)] = tokens[:, N_CELLS:]
-    to_write = _to_write(model, form)
-    if form.task != "naked_single":
+    if form.rules.has_goal:
         # The prompt does not say whether to show the steps, so the reply may outrun the format.
         to_write = list(range(to_write[0], MAX_TEXT))
+    text[:, to_write] = PAD
 
-    prefix = None if model.needs_plain_passes() else Prefix.of_grid(model, grid)
+    cache = KeyValueCache.of_grid(model, grid) if steps is None else None
     ended, seen = torch.zeros_like(text[:, 0], dtype=torch.bool), 0
     for position in to_write:
-        if prefix is None:
-            logits = model(torch.cat([grid, text[:, :position]], dim=1), ids[:, :position])
+        if cache:
+            given = _ids(model, ids, at, len(text), position)
+            logits, cache = cache.extend(text[:, seen:position], given, slice(-1, None))
         else:
-            logits, prefix = prefix.extend(
-                text[:, seen:position], ids[:, :position], slice(-1, None)
-            )
-        text[:, position] = logits[:, -1, FIRST_WORD:].argmax(dim=-1) + FIRST_WORD
+            length = max(len(form), position + 1)
+            # A model's own `forward` need take position ids only if its scheme draws them.
+            more = [] if ids is None else [_ids(model, ids, at, len(text), length)]
+            with changing(model, [change for step in steps or () for change in step(at, position)]):
+                logits = model(torch.cat([grid, text[:, :length]], dim=1), *more)
+            logits = logits[:, : N_CELLS + position]
+        text[:, position] = _likeliest(logits[:, -1])
         ended, seen = ended | (text[:, position] == EOS), position
         if position == len(form) - 1 and ended.all():
             break

@@ -1,5 +1,6 @@
 """How much a probe or an evaluation runs at once."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -82,16 +83,24 @@ def _cut(model: Network, n: int, bytes_each: int, cpu_chunk: int) -> list[slice]
     return [slice(start, start + size) for start in range(0, n, size)]
 
 
-def slices(model: Network, n: int, cpu_chunk: int) -> list[slice]:
+def reply_batches(model: Network, n: int, cpu_chunk: int) -> list[slice]:
     """Return batches for generation that fit the budget, of one sequence at the least."""
     return _cut(model, n, _bytes_per_reply(model), cpu_chunk)
 
 
-def chunks(model: Network, n: int) -> list[slice]:
-    """Return a probe's batches."""
-    needed, budget = _bytes_per_pair(model), _budget_bytes(model)
+def pair_batches(model: Network, n: int, cost: int = 1) -> list[slice]:
+    """Return a method's batches, where one item needs as much as `cost` pairs do."""
+    needed, budget = cost * _bytes_per_pair(model), _budget_bytes(model)
     if needed > budget:
         raise InputError(
             f"one pair needs {needed / 1e9:.4f} GB, over the memory budget of {budget / 1e9:g} GB."
         )
-    return _cut(model, n, needed, CPU_CHUNK)
+    return _cut(model, n, needed, max(1, CPU_CHUNK // cost))
+
+
+def most_under_own_budget(model: Network, cost: int) -> float:
+    """Return how many items fit at once in a budget that the user has set. Without one, any do."""
+    gigabytes = _GIGABYTES.get()
+    return (
+        math.inf if gigabytes is None else int(gigabytes * 1e9 // (cost * _bytes_per_pair(model)))
+    )

@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator
 from copy import copy
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 import torch
 import torch.nn.functional as F
 from einops import repeat
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from sudoku_interp.errors import InputError, check_choice
-from sudoku_interp.model.attention import Bias
-from sudoku_interp.model.block import Block
+from sudoku_interp.model.attention import Bias, Heads
+from sudoku_interp.model.block import Block, Rotation, unrotated
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.devices import resolve_device
 from sudoku_interp.model.layers import Embed, LayerNorm, NoNorm, Stream, Unembed
-from sudoku_interp.model.positions import SCHEMES
+from sudoku_interp.model.positions import SCHEMES, Positions
 from sudoku_interp.sudoku.geometry import N_CELLS, SIZE
 from sudoku_interp.tasks.vocabulary import FIRST_WORD, MAX_TEXT, NUMERAL, word_id
 
@@ -30,12 +30,12 @@ Logits = Float[Tensor, "batch pos d_vocab"]
 class Network(HookedRootModule):
     """Cells attend to all cells and no text. Text attends to all cells, and causally to text."""
 
+    @torch.inference_mode(False)
     def __init__(self, cfg: SudokuConfig | None = None) -> None:
         super().__init__()
         self.cfg = cfg = copy(cfg) if cfg else SudokuConfig()
-        check_choice("position scheme", cfg.positions, SCHEMES)
         self.embed = Embed(cfg, SIZE)
-        self.positions = SCHEMES[cfg.positions](cfg)
+        self.positions = SCHEMES.find(cfg.positions)(cfg)
         self.hook_row_embed = HookPoint()
         self.hook_column_embed = HookPoint()
         self.hook_digit_embed = HookPoint()
@@ -74,8 +74,9 @@ class Network(HookedRootModule):
         """Return each word's row in `W_E`, counting on into `W_candidate` where there is one."""
         if not self.cfg.own_digits:
             return text
+        is_numeral = (text > NUMERAL) & (text <= NUMERAL + SIZE)
         follows = F.pad(text[:, :-1] == word_id("digit"), (1, 0))
-        return text + SIZE * (follows & (text > NUMERAL))
+        return torch.where(follows & is_numeral, text - NUMERAL - 1 + self.cfg.d_vocab, text)
 
     def embed_text(self, text: Int[Tensor, "batch text"]) -> Stream:
         table: Tensor = self.embed.W_E
@@ -84,14 +85,14 @@ class Network(HookedRootModule):
         return self.hook_text_embed(F.embedding(self.embedding_rows(text), table))
 
     def grid_bias(self) -> Bias | None:
-        """The position bias between cells, if the scheme has one."""
+        """Return the position bias between cells, if the scheme has one."""
         if not self.positions.biases_cells:
             return None
         cells = torch.arange(-N_CELLS, 0, device=self.device)[None]
         return self.positions.bias(cells, cells)
 
     def text_bias(self, ids: PositionIds, n_queries: int) -> Bias:
-        """The mask and position bias from the last `n_queries` text tokens to every token."""
+        """Return the mask and position bias from the last `n_queries` text tokens to every token."""
         length, keys = ids.shape[1], ids
         if self.positions.biases_cells:
             cells = torch.arange(-N_CELLS, 0, device=ids.device)
@@ -104,7 +105,7 @@ class Network(HookedRootModule):
         return F.pad(bias, (N_CELLS + length - bias.shape[3], 0)).masked_fill(later, -torch.inf)
 
     def full_bias(self, ids: PositionIds) -> Bias:
-        """The mask and position bias between all tokens, with the cells seeing no text."""
+        """Return the mask and position bias between all tokens, with the cells seeing no text."""
         text = self.text_bias(ids, ids.shape[1])
         cells = text.new_zeros(*text.shape[:2], N_CELLS, text.shape[3])
         if (among_cells := self.grid_bias()) is not None:
@@ -113,7 +114,7 @@ class Network(HookedRootModule):
         return torch.cat([cells, text], dim=2)
 
     def attention_bias(self, text: Int[Tensor, "batch text"], ids: PositionIds) -> Bias:
-        """What every layer adds to its attention scores, for these texts after any grid."""
+        """Return what every layer adds to its attention scores, for these texts after any grid."""
         bias = self.full_bias(ids)
         if not self.cfg.grid_sees_prompt:
             return bias
@@ -128,7 +129,7 @@ class Network(HookedRootModule):
         return bias
 
     def position_ids(self, tokens: Tokens, given: Tensor | None = None) -> PositionIds:
-        """The ids of the text in `tokens`: `given`, checked, or else the scheme's own."""
+        """Return the ids of the text in `tokens`: `given`, checked, or else the scheme's own."""
         batch, length = len(tokens), tokens.shape[1] - N_CELLS
         if given is None:
             return self.positions.ids(batch, length, self.device)
@@ -140,18 +141,63 @@ class Network(HookedRootModule):
             )
         return ids
 
-    def forward(self, tokens: Tokens, position_ids: PositionIds | None = None) -> Logits:
-        """Logits at every position. `position_ids` moves the text without changing its tokens."""
+    def rotation(self, ids: PositionIds, is_text: Bool[Tensor, "pos"] | None = None) -> Rotation:
+        """Return what rotates the queries or keys of some tokens, given the id of each.
+
+        By default the ids are those of the last tokens, and any tokens before them are cells.
+        """
+        if type(self.positions).rotate is Positions.rotate:
+            return unrotated
+
+        def rotate(x: Heads) -> Heads:
+            cells, text = x.tensor_split([x.shape[1] - ids.shape[1]], dim=1)
+            turned = self.positions.rotate(text, ids.expand(len(x), -1)).to(x.dtype)
+            if is_text is not None:
+                turned = torch.where(is_text[:, None, None], turned, text)
+            return torch.cat([cells, turned], dim=1)
+
+        return rotate
+
+    def forward(
+        self,
+        tokens: Tokens,
+        position_ids: PositionIds | None = None,
+        *,
+        return_type: Literal["logits", "loss", "both"] | None = "logits",
+        stop_at_layer: int | None = None,
+        **unknown: Any,
+    ) -> Any:
+        """Return the logits at every position. `position_ids` moves the text, and not its tokens.
+
+        As in TransformerLens, `stop_at_layer` returns the residual stream that enters that layer.
+        The "loss" is the mean over every word after the first, the prompt's included.
+        """
+        check_choice("return_type", return_type, ("logits", "loss", "both", None))
+        if unknown:
+            raise InputError(
+                f"this model's forward takes no {min(unknown)}. It takes position_ids, return_type "
+                "and stop_at_layer; for anything else, see run(model, problems, interventions)."
+            )
         tokens = self._checked(tokens)
         ids = self.position_ids(tokens, position_ids)
         parts = [self.embed_grid(tokens[:, :N_CELLS]), self.embed_text(tokens[:, N_CELLS:])]
         embed = self.hook_embed(torch.cat(parts, dim=1))
         places = F.pad(self.positions.embed(ids).to(embed.dtype), (0, 0, N_CELLS, 0))
+        # So that a backward hook fires there, although most schemes have no weights.
+        places = places.requires_grad_() if embed.requires_grad else places
         resid = embed + self.hook_pos_embed(places.expand_as(embed).clone())
-        bias = self.attention_bias(tokens[:, N_CELLS:], ids)
-        for block in self.blocks:
-            resid = block(resid, bias)
-        return self.unembed(self.ln_final(resid))
+        bias, rotate = self.attention_bias(tokens[:, N_CELLS:], ids), self.rotation(ids)
+        # A user's own block need take a rotation only if the scheme has one.
+        more = [] if rotate is unrotated else [rotate]
+        for block in list(self.blocks)[:stop_at_layer]:
+            resid = block(resid, bias, *more)
+        if stop_at_layer is not None:
+            return resid
+        logits = self.unembed(self.ln_final(resid))
+        if return_type in ("logits", None):
+            return logits if return_type else None
+        loss = F.cross_entropy(logits[:, N_CELLS:-1].mT, tokens[:, N_CELLS + 1 :])
+        return loss if return_type == "loss" else (logits, loss)
 
     def _checked(self, tokens: Tokens) -> Tokens:
         if not isinstance(tokens, Tensor) or tokens.is_floating_point():
@@ -164,25 +210,34 @@ class Network(HookedRootModule):
             )
         # Reading the values of a GPU tensor would make every forward pass wait for the device.
         if tokens.device.type == "cpu":
-            cells, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:]
-            bad_cell = ((cells < 0) | (cells >= FIRST_WORD)).any()
-            if bad_cell or ((text < FIRST_WORD) | (text >= self.cfg.d_vocab)).any():
-                raise InputError(
-                    f"the first {N_CELLS} ids must be cells (0 to {FIRST_WORD - 1}), and the rest "
-                    f"words ({FIRST_WORD} to {self.cfg.d_vocab - 1})."
-                )
+            self._checked_ids(tokens)
         return tokens.to(self.device, torch.long)
 
+    def _checked_ids(self, tokens: Any) -> Any:
+        """Return a tensor or an array of tokens, if each is an id that its place can hold."""
+        cells, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:]
+        bad_cell = ((cells < 0) | (cells >= FIRST_WORD)).any()
+        if bad_cell or ((text < FIRST_WORD) | (text >= self.cfg.d_vocab)).any():
+            raise InputError(
+                f"the first {N_CELLS} ids must be cells (0 to {FIRST_WORD - 1}), and the rest "
+                f"words ({FIRST_WORD} to {self.cfg.d_vocab - 1})."
+            )
+        return tokens
+
     def is_hooked(self) -> bool:
-        """Whether any hook is attached, through TransformerLens or through PyTorch itself."""
+        """Return whether any hook is attached, through TransformerLens or through PyTorch itself."""
         kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
         everywhere = any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
         return everywhere or any(getattr(m, kind) for m in self.modules() for kind in kinds)
 
-    def needs_plain_passes(self) -> bool:
-        """Whether only `forward` on whole sequences gives this model's true outputs."""
-        return self.cfg.grid_sees_prompt or self.is_hooked()
-
     def require_eval(self, action: str) -> None:
         if self.training:
             raise InputError(f"{action} needs the model in eval mode: call model.eval() first.")
+
+    def require_finite(self, name: str = "the model") -> None:
+        weights = dict(self.named_parameters())
+        # A sum is not finite if any of its terms is not.
+        sums = torch.stack([w.detach().sum(dtype=torch.float32) for w in weights.values()])
+        for key, is_finite in zip(weights, sums.isfinite().tolist(), strict=True):
+            if not is_finite:
+                raise InputError(f"{name} has a weight that is not finite, in {key}.")

@@ -10,11 +10,12 @@ from sudoku_interp.errors import InputError
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.cpu_kernels import runs_eagerly_on_cpu
 from sudoku_interp.model.devices import send
+from sudoku_interp.registry import Registry
 from sudoku_interp.tasks.vocabulary import MAX_TEXT
 
 
 class Positions(nn.Module):
-    """A scheme that tells nothing. Subclasses override any of its three methods."""
+    """A scheme that tells nothing. A subclass overrides any of its methods, and may hold weights."""
 
     #: Whether `bias` covers the cells too. They then have the ids -36 to -1, in reading order.
     biases_cells = False
@@ -35,6 +36,16 @@ class Positions(nn.Module):
     ) -> Float[Tensor, "#batch head query key"] | None:
         """What to add to the attention scores between text tokens."""
         return None
+
+    def rotate(
+        self, x: Float[Tensor, "batch text head d_head"], ids: Int[Tensor, "batch text"]
+    ) -> Float[Tensor, "batch text head d_head"]:
+        """Return the text's queries or keys as attention should compare them."""
+        return x
+
+    @classmethod
+    def _register(cls, name: str) -> type["Positions"]:
+        return SCHEMES.add(name, cls)
 
 
 class Sinusoidal(Positions):
@@ -103,11 +114,32 @@ class WholeSequenceALiBi(ALiBi):
     biases_cells = True
 
 
-SCHEMES: dict[str, type[Positions]] = {
-    "sinusoidal": Sinusoidal,
-    "alibi": ALiBi,
-    "alibi-whole": WholeSequenceALiBi,
-    "srl": SortedRandomLabels,
-    "srl-learned": LearnedSortedLabels,
-    "none": Positions,
-}
+class Rotary(Positions):
+    """Rotary positions (Su et al. 2021). The cells are not rotated, so they stand at position 0."""
+
+    def __init__(self, cfg: SudokuConfig) -> None:
+        super().__init__(cfg)
+        if cfg.d_head % 2:
+            raise InputError(f"rotary positions need heads of an even width, not {cfg.d_head}.")
+
+    def rotate(
+        self, x: Float[Tensor, "batch text head d_head"], ids: Int[Tensor, "batch text"]
+    ) -> Float[Tensor, "batch text head d_head"]:
+        exponents = torch.arange(0, self.cfg.d_head, 2, device=ids.device) / self.cfg.d_head
+        angles = ids[..., None, None] / 10_000**exponents
+        (first, second), cos, sin = x.chunk(2, dim=-1), angles.cos(), angles.sin()
+        return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
+
+
+SCHEMES: Registry[type[Positions]] = Registry(
+    "position scheme",
+    {
+        "sinusoidal": Sinusoidal,
+        "alibi": ALiBi,
+        "alibi-whole": WholeSequenceALiBi,
+        "srl": SortedRandomLabels,
+        "srl-learned": LearnedSortedLabels,
+        "rotary": Rotary,
+        "none": Positions,
+    },
+)

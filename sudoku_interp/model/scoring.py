@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 from jaxtyping import Bool
 
 from sudoku_interp.errors import InputError, check_int
+from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.generation import generate, writes_correctly
 from sudoku_interp.model.network import Network, PositionIds
 from sudoku_interp.model.positions import SortedRandomLabels
 from sudoku_interp.sudoku.geometry import DIGITS
 from sudoku_interp.sudoku.grid import Grid
+from sudoku_interp.sudoku.puzzles import stack_grids
 from sudoku_interp.sudoku.sampling import Pool
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.conditions import Condition
@@ -23,6 +24,7 @@ from sudoku_interp.tasks.generate import (
     hidden_singles,
     make_rng,
     naked_singles,
+    task_problems,
 )
 from sudoku_interp.tasks.replies import mark
 from sudoku_interp.tasks.vocabulary import MAX_TEXT
@@ -35,26 +37,28 @@ WITHIN, HELD_OUT = "within", "held_out"
 _MOST_GRIDS = 2000
 
 
-def scoring_ids(model: Network, n: int, length: int = MAX_TEXT) -> PositionIds:
-    """One draw of sorted random labels can be a lucky one, so each problem gets its own."""
-    if isinstance(model.positions, SortedRandomLabels):
-        return model.positions.draw(n, model.cfg.srl_seed, length)
-    return model.positions.ids(1, MAX_TEXT, torch.device("cpu")).expand(n, -1)
+def scoring_ids(model: Network, n: int, length: int = MAX_TEXT) -> PositionIds | None:
+    """Return position ids for each problem, or None if the scheme's usual ones will do.
+
+    One draw of sorted random labels can be a lucky one, so each problem gets its own.
+    """
+    is_drawn = isinstance(model.positions, SortedRandomLabels)
+    return model.positions.draw(n, model.cfg.srl_seed, length) if is_drawn else None  # type: ignore[operator]
 
 
 def mark_model(model: Network, problems: Problems) -> Marks:
-    """Which final answers and which whole sequences the model gets right."""
-    model.require_eval("evaluation")
+    """Return which final answers and which whole sequences the model gets right."""
     ids = scoring_ids(model, len(problems), len(problems.format))
     # Only replies that go wrong have to be written out token by token.
     whole = (
         np.zeros(len(problems), bool)
-        if model.is_hooked()
+        if what_is_changed(model)
         else writes_correctly(model, problems, ids)
     )
     final, rest = whole.copy(), np.flatnonzero(~whole)
     if len(rest):
-        final[rest], whole[rest] = mark(problems[rest], generate(model, problems[rest], ids[rest]))
+        texts = generate(model, problems[rest], None if ids is None else ids[rest])
+        final[rest], whole[rest] = mark(problems[rest], texts, model.cfg.new_words)
     return final, whole
 
 
@@ -86,6 +90,8 @@ def generated_sets(
         sets["naked_single"] = naked_singles(
             n, lines=condition.naked_lines, layout=condition.naked_layout, seed=(seed, 3), pool=pool
         )
+    for number, task in enumerate(condition.extra_tasks):
+        sets[task] = task_problems(task, n, seed=(seed, 4, number), pool=pool)
     return sets
 
 
@@ -127,15 +133,6 @@ def balanced(problems: Problems, n: int, rng: np.random.Generator) -> Problems:
     """A sample with up to half of `n` of each answer."""
     sides = [np.flatnonzero(problems.answers == answer) for answer in (True, False)]
     return problems[np.concatenate([rng.permutation(side)[: -(-n // 2)] for side in sides])]
-
-
-def stack_grids(puzzles: Sequence[Grid]) -> np.ndarray:
-    """The distinct grids, as one array."""
-    items = [puzzles] if isinstance(puzzles, Grid | str) else puzzles
-    grids = dict.fromkeys(item if isinstance(item, Grid) else Grid(item) for item in items)
-    if not grids:
-        raise InputError("no puzzles were given.")
-    return np.array([grid.values for grid in grids], dtype=np.int8)
 
 
 def score_sets(model: Network, sets: dict[str, Problems]) -> Scores:

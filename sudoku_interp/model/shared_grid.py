@@ -5,16 +5,19 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from sudoku_interp.model.attention import Bias, Heads
 from sudoku_interp.model.block import Block
 from sudoku_interp.model.cpu_kernels import runs_eagerly_on_cpu
+from sudoku_interp.model.fast_paths import what_is_changed
+from sudoku_interp.model.kv_cache import narrowed
 from sudoku_interp.model.layers import Stream
-from sudoku_interp.model.network import Network, PositionIds
-from sudoku_interp.model.prefix import narrowed
+from sudoku_interp.model.network import Logits, Network, PositionIds
 from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.tasks.vocabulary import PAD
 
 
 class Text(NamedTuple):
@@ -28,25 +31,47 @@ def read_texts(
     model: Network, grid: Int[Tensor, "batch 36"], texts: Sequence[Text]
 ) -> Sequence[Float[Tensor, "batch read d_vocab"]]:
     """Return each text's logits at its `read` positions, as if it alone followed the grid."""
+    if not torch.compiler.is_compiling() and what_is_changed(model):
+        wholes = [_plain_pass(model, grid, text) for text in texts]
+        return [logits[:, N_CELLS + text.read] for logits, text in zip(wholes, texts, strict=True)]
     if model.cfg.grid_sees_prompt and len(texts) > 1:
         return [read_texts(model, grid, [text])[0] for text in texts]
     resid = narrowed(torch.cat([model.embed_grid(grid), *(_embed(model, t) for t in texts)], dim=1))
     spans = list(pairwise(accumulate([N_CELLS, *(text.words.shape[1] for text in texts)])))
     bias = _joined_bias([model.attention_bias(text.words, text.ids) for text in texts], spans)
     read = torch.cat([text.read + start for text, (start, _) in zip(texts, spans, strict=True)])
+    batch = max([len(text.ids) for text in texts])
+    ids = torch.cat([text.ids.expand(batch, -1) for text in texts], dim=1)
+    rotate = rotate_queries = model.rotation(ids)
     for layer, block in model.each_block():
         # Nothing reads the other tokens after the last layer, so they need no queries there.
         if layer == model.cfg.n_layers - 1:
             k, v = block.project(resid, ("k", "v"), fused=True)
             resid, bias = resid.index_select(1, read), bias.index_select(2, read)
+            rotate_queries = model.rotation(ids.index_select(1, read - N_CELLS))
             (q,) = block.project(resid, ("q",), fused=True)
-        elif layer == 0 and runs_eagerly_on_cpu(resid):
+        elif (
+            layer == 0
+            and model.training
+            and runs_eagerly_on_cpu(resid)
+            and not ids.is_floating_point()
+        ):
             q, k, v = _project_distinct(block, resid, _token_keys(model, grid, texts))
         else:
             q, k, v = block.project(resid, fused=True)
-        resid = block.finish(resid, q, k, v, bias, fused=True)
+        resid = block.finish(resid, rotate_queries(q), rotate(k), v, bias, fused=True)
     logits = model.unembed(model.ln_final(resid, fused=True))
     return logits.split([len(text.read) for text in texts], dim=1)
+
+
+def _plain_pass(model: Network, grid: Int[Tensor, "batch 36"], text: Text) -> Logits:
+    """The text gets back its last position, so that positions mean what they do in `to_tokens`."""
+    tokens = F.pad(torch.cat([grid, text.words], dim=1), (0, 1), value=PAD)
+    usual = model.positions.ids(len(grid), text.words.shape[1], model.device)
+    # A model's own `forward` need take position ids only if they are drawn or moved.
+    if usual.shape == text.ids.shape and usual.equal(text.ids):
+        return model(tokens)
+    return model(tokens, torch.cat([text.ids, text.ids[:, -1:]], dim=1))
 
 
 def _embed(model: Network, text: Text) -> Stream:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sudoku_interp.errors import InputError
+from sudoku_interp.registry import MissingPluginError
 from sudoku_interp.storage.files import PathLike, read_arrays, write_arrays
 from sudoku_interp.tasks.conditions import Condition
 
@@ -51,5 +52,7 @@ def read_checkpoint(path: PathLike, *, header_only: bool = False) -> Checkpoint:
             **{**stored, "condition": Condition.from_dict(stored["condition"])}
         )
         return Checkpoint(dict(header["config"]), provenance, weights)
+    except MissingPluginError as error:
+        raise MissingPluginError(f"{path} needs a plug-in: {error}") from None
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} has a damaged header ({error!r}).") from None

@@ -1,5 +1,6 @@
 """Atomic writes, and JSON and safetensors files that carry a format name and version."""
 
+import glob
 import json
 import os
 import time
@@ -24,7 +25,7 @@ VERSIONS = {
     "checkpoint": 3,
     "run": 4,
     "run-state": 2,
-    "result": 1,
+    "result": 2,
     "report": 2,
     "sweep": 1,
     "sweep-job": 3,
@@ -32,14 +33,19 @@ VERSIONS = {
 _PROJECT = "sudoku-interp"
 #: A run's state holds three copies of the largest model that a config allows.
 _MOST_JSON_BYTES, _MOST_ARRAY_BYTES = 200_000_000, 8_000_000_000
-_REPLACE_TRIES = 100
+_REPLACE_TRIES, _PARTIAL = 100, ".*.????????.partial"
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:
     """Replace `path` in one step, so that a crash or a full disk leaves the old file whole."""
-    path = Path(path)
+    path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    # A kill leaves such a file behind. One that is being written now is younger than a minute.
+    for left in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        with suppress(OSError):
+            if time.time() - left.stat().st_mtime > 60:
+                left.unlink()
     try:
         with partial.open("wb") as file:
             file.write(data)
@@ -61,7 +67,7 @@ def _replace(source: Path, target: Path) -> None:
 
 
 def refuse_overwrite(path: PathLike, overwrite: bool) -> None:
-    if Path(path).exists() and not overwrite:
+    if Path(path).expanduser().exists() and not overwrite:
         raise InputError(f"{path} exists already; pass overwrite=True to replace it.")
 
 
@@ -77,12 +83,22 @@ def claim_folder(index: Path, kind: str) -> Iterator[None]:
         raise InputError(
             f"{folder} holds other files ({others[0]}) and is not a {kind}. Name a new folder."
         )
+    with lock_folder(folder, "training" if kind == "run" else f"running a {kind}"):
+        yield
+
+
+@contextmanager
+def lock_folder(folder: Path, doing: str) -> Iterator[None]:
+    """Keep other writers out, and remove what a killed one left half written."""
+    # This fails at once, and by name, in a folder that cannot be written to.
+    (folder / ".lock").touch()
     try:
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
-        doing = "training" if kind == "run" else f"running a {kind}"
         raise InputError(f"another process is {doing} in {folder}.") from None
     with lock:
+        for left in (*folder.glob(_PARTIAL), *folder.glob(f"*/{_PARTIAL}")):
+            left.unlink(missing_ok=True)
         yield
 
 
@@ -108,44 +124,62 @@ def _checked(path: PathLike, kind: str, text: str | bytes) -> Header:
     return {key: value for key, value in header.items() if key not in ("format", "format_version")}
 
 
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.generic | np.ndarray):
+        raise InputError(f"a file can hold arrays, numbers and text, but not {value!r:.60}.")
+    return value.tolist()
+
+
 def flat_json(content: Header) -> str:
     """A line for each key, which keeps long lists short."""
-    lines = [f" {json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in content.items()]
+    lines = [
+        f" {json.dumps(k)}: {json.dumps(v, allow_nan=False, default=_plain)}"
+        for k, v in content.items()
+    ]
     return "{\n" + ",\n".join(lines) + "\n}"
 
 
 def write_json(path: PathLike, kind: str, content: Header, flat: bool = False) -> None:
     stamped = stamp(kind, content)
-    text = flat_json(stamped) if flat else json.dumps(stamped, indent=1, allow_nan=False)
+    text = (
+        flat_json(stamped)
+        if flat
+        else json.dumps(stamped, indent=1, allow_nan=False, default=_plain)
+    )
     write_bytes(path, (text + "\n").encode())
 
 
-def _check_file(path: PathLike, most: int) -> None:
-    if not Path(path).is_file():
+def _existing(path: PathLike, most: int) -> Path:
+    if not (found := Path(path).expanduser()).is_file():
         raise InputError(f"there is no file at {path}.")
-    if (size := Path(path).stat().st_size) > most:
+    if (size := found.stat().st_size) > most:
         raise InputError(f"{path} is {size / 1e6:,.0f} MB; the limit is {most / 1e6:,.0f} MB.")
+    return found
 
 
 def read_json(path: PathLike, kind: str) -> Header:
-    _check_file(path, _MOST_JSON_BYTES)
-    return _checked(path, kind, Path(path).read_bytes())
+    return _checked(path, kind, _existing(path, _MOST_JSON_BYTES).read_bytes())
 
 
 def write_arrays(path: PathLike, kind: str, header: Header, arrays: dict[str, np.ndarray]) -> None:
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    metadata = {_PROJECT: json.dumps(stamp(kind, header))}
+    if unfit := [name for name, array in contiguous.items() if array.dtype.kind not in "biuf"]:
+        raise InputError(f"{unfit[0]} is not an array of numbers. Store text as a list.")
+    metadata = {_PROJECT: json.dumps(stamp(kind, header), default=_plain)}
     write_bytes(path, safetensors.numpy.save(contiguous, metadata))
 
 
 def read_arrays(
     path: PathLike, kind: str, *, header_only: bool = False
 ) -> tuple[Header, dict[str, np.ndarray]]:
-    _check_file(path, _MOST_ARRAY_BYTES)
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
+        with safetensors.safe_open(_existing(path, _MOST_ARRAY_BYTES), framework="numpy") as file:
             header = _checked(path, kind, (file.metadata() or {}).get(_PROJECT, ""))
             names = [] if header_only else file.keys()
+            if any(file.get_slice(name).get_dtype().startswith(("BF", "F8")) for name in names):
+                raise InputError(
+                    f"{path} holds bfloat16 or 8-bit floats. Store float16 or float32."
+                )
             return header, {name: file.get_tensor(name) for name in names}
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is truncated, or is not a safetensors file ({error}).") from None

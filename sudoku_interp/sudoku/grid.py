@@ -20,6 +20,7 @@ from sudoku_interp.sudoku.geometry import (
     cell_index,
     cell_name,
 )
+from sudoku_interp.sudoku.notations import cells_in_text
 from sudoku_interp.sudoku.symmetry import rotate_digits
 
 if TYPE_CHECKING:
@@ -48,8 +49,6 @@ class Grid:
     @classmethod
     def parse(cls, text: str, *, transpose: bool = False) -> Grid:
         """Read one grid in any notation that `read_grids` knows."""
-        from sudoku_interp.sudoku.notations import parse_grids
-
         if not isinstance(text, str):
             return cls(text, transpose=transpose)
         grids = parse_grids(text, transpose=transpose)
@@ -81,14 +80,31 @@ class Grid:
         return f"Grid.parse({str(self)!r})"
 
     def plot(self) -> Figure:
-        from sudoku_interp.views.board import plot_grid
+        from sudoku_interp.plotting.board import plot_grid
 
-        return plot_grid(self)
+        return plot_grid(self.array)
 
     def _repr_html_(self) -> str:
-        from sudoku_interp.views.style import figure_html
+        from sudoku_interp.plotting.style import figure_html
 
         return figure_html(self.plot(), str(self))
+
+
+def parse_grids(text: str, *, transpose: bool = False) -> list[Grid]:
+    """Return every grid in a text."""
+    grids = []
+    for place, cells in cells_in_text(text):
+        try:
+            grids.append(Grid(cells, transpose=transpose))
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+    if not grids:
+        start = text.strip()[:40]
+        raise InputError(
+            f"found no grid{f' in {start!r}' if start else ''}. "
+            "Write 36 cells on one line, or 6 rows of 6, with . or 0 for an empty cell."
+        )
+    return grids
 
 
 def _flip(cells: Int[np.ndarray, "36"]) -> Int[np.ndarray, "36"]:

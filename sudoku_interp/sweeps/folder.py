@@ -10,7 +10,7 @@ import pandas as pd
 from sudoku_interp.errors import InputError
 from sudoku_interp.storage import files
 from sudoku_interp.storage.tables import write_csv
-from sudoku_interp.sweeps.job import Job, JobFiles
+from sudoku_interp.sweeps.job import Job, JobFiles, from_record
 from sudoku_interp.training.settings import Settings
 
 
@@ -50,7 +50,10 @@ class SweepFolder:
             return
         path = self.record_file(job) if self.is_finished(job) else paths.order
         try:
-            found = _differences(files.read_json(path, "sweep-job"), job)
+            stored = files.read_json(path, "sweep-job")
+            found = _differences(stored, job)
+            if self.is_finished(job) and len({len(v) for v in stored["columns"].values()}) > 1:
+                raise TypeError("its columns differ in length")
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is damaged ({error!r}).") from None
         if found:
@@ -62,7 +65,9 @@ class SweepFolder:
     def prepare(self, job: Job) -> None:
         paths = self.paths(job)
         paths.outcome.unlink(missing_ok=True)
-        order = {key: getattr(job, key) for key in ("kind", "settings", "snapshot_every")}
+        order = {
+            key: getattr(job, key) for key in ("kind", "settings", "snapshot_every", "plugins")
+        }
         files.write_json(paths.order, "sweep-job", order)
         for name, source in job.inputs.items():
             content = source if isinstance(source, bytes) else source.read_bytes()
@@ -91,7 +96,7 @@ class SweepFolder:
             labels = {"job": job.name, **job.labels}
             for values in zip(*columns.values(), strict=True):
                 row = dict(labels)
-                for name, value in zip(columns, values, strict=True):
+                for name, value in zip(columns, map(from_record, values), strict=True):
                     row[f"probe_{name}" if labels.get(name, value) != value else name] = value
                 rows.append(row)
         names = list(dict.fromkeys([*leading, *(key for row in rows for key in row)]))
@@ -105,17 +110,25 @@ def _differences(stored: dict[str, Any], job: Job) -> list[str]:
     if stored["kind"] != job.kind:
         return [f"kind is {stored['kind']}, not {job.kind}"]
     old, new = stored["settings"], job.settings
+    # A record from before helpers were hashed stays finished.
+    kinds = [kind for kind in ("files", "plugins", "helpers") if kind != "helpers" or kind in old]
+    was, is_now = (
+        {k: v for kind in kinds for k, v in side.get(kind, {}).items()} for side in (old, new)
+    )
+    changed = [
+        f"{name} had other content"
+        for name in sorted(was | is_now)
+        if was.get(name) != is_now.get(name)
+    ]
     if job.kind == "train":
         # Through `Settings`, a field that a later release adds takes its default.
         before, now = (Settings.from_dict({**side, "precision": "float32"}) for side in (old, new))
-        return before.differences(now) + _unequal(old, new, ["precision"])
-    inputs = sorted(old["files"].keys() | new["files"].keys())
-    changed = [name for name in inputs if old["files"].get(name) != new["files"].get(name)]
+        return before.differences(now) + _unequal(old, new, ["precision"]) + changed
     options = sorted(old["options"].keys() | new["options"].keys())
     return [
         *_unequal(old, new, ["probe"]),
         *_unequal(old["options"], new["options"], options),
-        *(f"{name} had other content" for name in changed),
+        *changed,
     ]
 
 

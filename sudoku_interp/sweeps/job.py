@@ -1,5 +1,7 @@
 """One training or probe, and where its files lie within a sweep's folder."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -21,7 +23,9 @@ class Job:
     usual_gpus: float = 1
     snapshot_every: int | None = None
     #: Files that the worker needs, by the name that it finds them under.
-    inputs: dict[str, Path | bytes] = field(default_factory=dict)
+    inputs: Mapping[str, Path | bytes] = field(default_factory=dict)
+    #: Which of the inputs to load as plug-ins, in order.
+    plugins: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -65,3 +69,21 @@ class JobFiles:
         ]
         rank = {"run.json": 0, "state.safetensors": 1, self.outcome.name: 3}
         return sorted(found, key=lambda path: (rank.get(path.name, 2), path))
+
+
+def for_record(value: Any) -> Any:
+    """Return a table's cell as strict JSON, which has no infinity or NaN of its own."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [for_record(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): for_record(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else {"float": str(value)}
+    return value if isinstance(value, float | int | str | None) else str(value)
+
+
+def from_record(value: Any) -> Any:
+    if isinstance(value, list):
+        return [from_record(item) for item in value]
+    return float(value["float"]) if value in ({"float": "inf"}, {"float": "-inf"}) else value

@@ -5,19 +5,23 @@ import glob
 import hashlib
 import inspect
 import json
+import math
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from sudoku_interp.errors import InputError, check_choice, check_float, check_int
+from sudoku_interp.errors import InputError, check_choice, check_float, check_int, listed
+from sudoku_interp.registry import load_plugin
 from sudoku_interp.storage.checkpoints import read_checkpoint
 from sudoku_interp.storage.files import PathLike
-from sudoku_interp.storage.shipped import find_shipped, locate
-from sudoku_interp.sudoku.notations import read_grids
+from sudoku_interp.storage.shipped import find_shipped, locate, shipped_models
+from sudoku_interp.sudoku.files import read_grids
+from sudoku_interp.sweeps import code
 from sudoku_interp.sweeps.job import MODEL_INPUT, PUZZLES_INPUT, Job
 from sudoku_interp.sweeps.probes import PROBES
 from sudoku_interp.tasks.conditions import CONDITIONS, Condition, get_condition
@@ -29,7 +33,7 @@ _SMALL_TRAINING_GPUS = 1 / 8
 _MOST_BYTES = 1_000_000
 _COMMON = ("name", "seeds", "recipe", "set", "vary", "cpus", "gpus")
 _KEYS = {
-    "train": ("conditions", "steps", "precision", "snapshot_every", "pool", *_COMMON),
+    "train": ("conditions", "steps", "precision", "snapshot_every", "pool", "start", *_COMMON),
     "probe": ("probes", "models", "puzzles", *_COMMON),
 }
 _RECIPE_FIELDS = [f.name for f in fields(Recipe) if f.name != "name"]
@@ -55,7 +59,7 @@ class SweepFile:
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise InputError(f"{path} is not TOML: {error}.") from None
         for key in content:
-            check_choice(f"key at the top of {path}:", key, ("out", *_KEYS))
+            check_choice(f"key at the top of {path}:", key, ("out", "plugins", *_KEYS))
         return cls(path, content)
 
     @property
@@ -66,16 +70,27 @@ class SweepFile:
     def resolve(self, path: object) -> Path:
         return self.path.parent / Path(_text("a path", path)).expanduser()
 
-    def jobs(self, recipes: dict[str, str]) -> list[Job]:
-        """`recipes` says what each name, such as "fast", means in this sweep, and is added to."""
+    def jobs(self, recipes: dict[str, str], more_plugins: Sequence[PathLike] = ()) -> list[Job]:
+        """Return the file's jobs, after loading its plug-ins.
+
+        `recipes` says what each name, such as "fast", means in this sweep, and is added to.
+        """
+        paths = [
+            *map(self.resolve, listed(self.content.get("plugins", []))),
+            *map(Path, more_plugins),
+        ]
+        plugins = list(dict.fromkeys(path.expanduser().resolve() for path in paths))
+        for path in plugins:
+            code.parse(path)
+            load_plugin(path)
         found: dict[str, Job] = {}
-        for kind, expand in (("train", _trainings), ("probe", self._probes)):
+        for kind, expand in (("train", self._trainings), ("probe", self._probes)):
             for number, block in enumerate(_listed(self.content, kind, []), 1):
                 try:
                     for key in _table(f"[[{kind}]]", block):
                         check_choice("key", key, _KEYS[kind])
                     for job in expand(block, recipes):
-                        _add(found, replace(job, **_needs(block)))
+                        _add(found, _with_plugins(replace(job, **_needs(block)), plugins))
                 except InputError as error:
                     raise InputError(f"{self.path}, [[{kind}]] {number}: {error}") from None
         if not found:
@@ -91,14 +106,15 @@ class SweepFile:
             m for spec in _listed(block, "models") for m in self._models(spec, block, recipes)
         ]
         for spec in _listed(block, "probes"):
-            label, target, code, accepted = self._probe(_text("a probe", spec))
+            label, target, script, accepted = self._probe(_text("a probe", spec))
+            helpers = {p.name: _hash(p) for p in code.imported_by(script)} if script else {}
             if shared and accepted is not None and "puzzles" not in accepted:
                 raise InputError(f"the probe {label} takes no puzzles.")
             for (model, path), (options, varied) in product(models, _grid(block)):
                 for key in options:
                     allowed = options.keys() if accepted is None else accepted
                     check_choice(f"option of {label}:", key, sorted(allowed - {"out", "puzzles"}))
-                inputs = {MODEL_INPUT: path, **shared, **code}
+                inputs = {MODEL_INPUT: path, **shared, **(code.beside(script) if script else {})}
                 decisive = (MODEL_INPUT, *shared, *target.split(":")[:-1])
                 hashes = {name: _hash(inputs[name]) for name in decisive}
                 source = read_checkpoint(path, header_only=True).provenance
@@ -109,74 +125,105 @@ class SweepFile:
                     "recipe": source and source.recipe.get("name"),
                     "seed": source and source.seed,
                 }
-                settings = {"probe": target, "options": options, "files": hashes}
+                settings = {
+                    "probe": target,
+                    "options": options,
+                    "files": hashes,
+                    "helpers": helpers,
+                }
                 name = _name(block, f"{label}-{model}", varied)
-                yield Job(name, "probe", settings, labels | varied, inputs=inputs)
+                yield Job(name, "probe", settings, labels | varied, inputs=dict(inputs))
 
     def _models(
         self, spec: object, block: Block, recipes: dict[str, str]
     ) -> Iterator[tuple[str, Path]]:
         spec = _text("a model", spec)
-        if spec in CONDITIONS:
-            asked = _text("recipe", block.get("recipe", "fast"))
-            shipped = find_shipped(spec, recipes.get(f"{spec} {asked}", asked))
-            recipe = recipes[f"{spec} {asked}"] = shipped[0].recipe
-            for seed in _listed(block, "seeds", [model.provenance.seed for model in shipped]):
-                yield f"{spec}-seed{seed}", locate(spec, check_int("a seed", seed, 0), recipe)
-            return
-        path = self.resolve(spec)
-        pattern = Path(glob.escape(str(self.path.parent))) / Path(spec).expanduser()
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207
-        if not matches:
+        asked = _text("recipe", block.get("recipe", "fast"))
+        # A shipped name wins over a path, and a path over a pattern of shipped names.
+        matches = [] if spec in CONDITIONS else self._paths(spec)
+        shipped = {
+            m.provenance.condition.name for m in shipped_models() if m.recipe.startswith(asked)
+        }
+        names = [
+            name
+            for name in CONDITIONS
+            if name == spec or (name in shipped and fnmatchcase(name, spec))
+        ]
+        for name in [] if matches else names:
+            found = find_shipped(name, recipes.get(f"{name} {asked}", asked))
+            recipe = recipes[f"{name} {asked}"] = found[0].recipe
+            for seed in _listed(block, "seeds", [model.provenance.seed for model in found]):
+                yield f"{name}-seed{seed}", locate(name, check_int("a seed", seed, 0), recipe)
+        if not matches and not names:
             if re.fullmatch(r"[\w-]+", spec):
                 check_choice("model", spec, CONDITIONS)
-            raise InputError(f"there is no model at {path}.")
+            raise InputError(f"there is no model at {self.resolve(spec)}.")
         for match in matches:
             yield match.name.removesuffix(".safetensors"), locate(match)
 
-    def _probe(self, spec: str) -> tuple[str, str, dict[str, Path | bytes], set[str] | None]:
-        """Its label, its name for the worker, its code, and its options if they can be known."""
+    def _paths(self, spec: str) -> list[Path]:
+        path = self.resolve(spec)
+        pattern = Path(glob.escape(str(self.path.parent))) / Path(spec).expanduser()
+        return [path] if path.exists() else sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207
+
+    def _probe(self, spec: str) -> tuple[str, str, Path | None, set[str] | None]:
+        """Return its label, its name for the worker, its file, and its options if those are known."""
         file, _, function = spec.partition(".py:")
         if not function:
             check_choice("probe (or FILE.py:FUNCTION)", spec, PROBES)
-            return spec, spec, {}, set(list(inspect.signature(PROBES[spec]).parameters)[1:])
+            return spec, spec, None, set(list(inspect.signature(PROBES[spec]).parameters)[1:])
         path = self.resolve(f"{file}.py")
-        if not path.is_file():
-            raise InputError(f"there is no file at {path}.")
-        try:
-            body = ast.parse(path.read_bytes()).body
-        except (SyntaxError, ValueError) as error:
-            raise InputError(f"{path} is not Python: {error}.") from None
+        body = code.parse(path).body
         defined = {node.name: node.args for node in body if isinstance(node, ast.FunctionDef)}
         check_choice(f"function in {path}:", function, defined)
         args = defined[function]
         names = [arg.arg for arg in (*args.posonlyargs, *args.args, *args.kwonlyargs)][1:]
-        # A probe may import the modules beside it.
-        code: dict[str, Path | bytes] = {p.name: p for p in path.parent.glob("*.py") if p.is_file()}
         accepted = None if args.kwarg else set(names)
-        return f"{path.stem}.{function}", f"{path.name}:{function}", code, accepted
+        return f"{path.stem}.{function}", f"{path.name}:{function}", path, accepted
 
-
-def _trainings(block: Block, recipes: dict[str, str]) -> Iterator[Job]:
-    asked = _text("recipe", block.get("recipe", "fast"))
-    base = get_recipe(recipes.get(asked, asked))
-    recipes[asked] = base.name
-    precision, every = block.get("precision"), block.get("snapshot_every")
-    if every is not None:
-        check_int("snapshot_every", every, 1)
-    grid = product(_listed(block, "seeds", [0]), _listed(block, "conditions"), _grid(block))
-    for seed, name, (changes, varied) in grid:
-        condition, recipe = _changed(get_condition(_text("a condition", name)), base, changes)
-        steps, pool = block.get("steps"), block.get("pool", "test")
-        settings = Settings(condition, recipe, seed, precision or "float32", steps, pool)
-        yield Job(
-            _name(block, f"{name}-seed{seed}", varied),
-            "train",
-            json.loads(json.dumps({**asdict(settings), "precision": precision})),
-            {"condition": name, "recipe": recipe.name, "seed": seed, **varied},
-            usual_gpus=_SMALL_TRAINING_GPUS if settings.is_small else 1,
-            snapshot_every=every,
+    def _trainings(self, block: Block, recipes: dict[str, str]) -> Iterator[Job]:
+        asked = _text("recipe", block.get("recipe", "fast"))
+        base = get_recipe(recipes.get(asked, asked))
+        recipes[asked] = base.name
+        precision, every, inputs, start = (
+            block.get("precision"),
+            block.get("snapshot_every"),
+            {},
+            {},
         )
+        if every is not None:
+            check_int("snapshot_every", every, 1)
+        if "start" in block:
+            spec = _text("start", block["start"])
+            inputs[MODEL_INPUT] = locate(spec if spec in CONDITIONS else self.resolve(spec))
+            start["start"] = _hash(inputs[MODEL_INPUT])[:12]
+        axes = _listed(block, "seeds", [0]), _listed(block, "conditions"), _grid(block)
+        _check_size(math.prod(map(len, axes)))
+        for seed, name, (changes, varied) in product(*axes):
+            condition, recipe = _changed(get_condition(_text("a condition", name)), base, changes)
+            steps, pool = block.get("steps"), block.get("pool", "test")
+            settings = Settings(condition, recipe, seed, precision or "float32", steps, pool)
+            yield Job(
+                _name(block, f"{name}-seed{seed}", varied),
+                "train",
+                json.loads(json.dumps({**asdict(settings), "precision": precision, **start})),
+                {"condition": name, "recipe": recipe.name, "seed": seed, **varied},
+                usual_gpus=_SMALL_TRAINING_GPUS if settings.is_small else 1,
+                snapshot_every=every,
+                inputs=dict(inputs),
+            )
+
+
+def _with_plugins(job: Job, plugins: list[Path]) -> Job:
+    """Each plug-in travels in a folder of its own, with the modules beside it."""
+    if not plugins:
+        return job
+    inputs, hashes, order = dict(job.inputs), dict[str, str](), []
+    for number, path in enumerate(plugins):
+        order.append(f"plugins/{number}/{path.name}")
+        inputs |= {f"plugins/{number}/{name}": file for name, file in code.beside(path).items()}
+        hashes |= {file.name: _hash(file) for file in (path, *code.imported_by(path))}
+    return replace(job, settings={**job.settings, "plugins": hashes}, inputs=inputs, plugins=order)
 
 
 def _changed(condition: Condition, recipe: Recipe, changes: Block) -> tuple[Condition, Recipe]:
@@ -203,12 +250,9 @@ def _grid(block: Block) -> list[tuple[Block, Block]]:
         raise InputError("set and vary take no dates, inf or nan.") from None
     if both := sorted(fixed.keys() & vary.keys()):
         raise InputError(f"{both[0]} is in both set and vary.")
-    combinations: list[Block] = [{}]
-    for key in vary:
-        combinations = [
-            {**some, key: value} for some in combinations for value in _listed(vary, key)
-        ]
-        _check_size(len(combinations))
+    axes = [_listed(vary, key) for key in vary]
+    _check_size(math.prod(map(len, axes)))
+    combinations = [dict(zip(vary, values, strict=True)) for values in product(*axes)]
     return [({**fixed, **varied}, varied) for varied in combinations]
 
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import pandas as pd
 
-from sudoku_interp.interp.attention import attention_patterns
-from sudoku_interp.interp.diagnosis.localise import localise
-from sudoku_interp.interp.evaluation import condition_of, evaluate
-from sudoku_interp.interp.result import Result
-from sudoku_interp.interp.rotation import digit_rotation
-from sudoku_interp.interp.transfer import patch_layouts, patch_naked_into_hidden
-from sudoku_interp.interp.twins import Twins, make_twins
-from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.diagnosis.localise import localise
+from sudoku_interp.engine.result import Result
+from sudoku_interp.methods.attention_patterns import attention_patterns
+from sudoku_interp.methods.cross_task_patching import patch_layouts, patch_naked_into_hidden
+from sudoku_interp.methods.evaluation import evaluate
+from sudoku_interp.methods.head_ablation import digit_rotation
+from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
 from sudoku_interp.sudoku.grid import Grid
 from sudoku_interp.tasks.generate import hidden_singles
+from sudoku_interp.tasks.twins import Twins, make_twins
 
-Puzzles = Sequence[Grid] | None
+Grids = Sequence[Grid] | None
 
 
 def _on_twins(probe: Callable[[HookedSudokuTransformer, Twins], Result]) -> Callable[..., Result]:
@@ -26,7 +26,7 @@ def _on_twins(probe: Callable[[HookedSudokuTransformer, Twins], Result]) -> Call
         n: int = 64,
         digit: int | None = None,
         line: int = 1,
-        puzzles: Puzzles = None,
+        puzzles: Grids = None,
         sample_seed: int = 0,
     ) -> Result:
         """Twins of one candidate digit, or else of whatever the model's condition holds out."""
@@ -46,7 +46,7 @@ def _localise(
     model: HookedSudokuTransformer,
     out: Path,
     n_twins: int | None = None,
-    puzzles: Puzzles = None,
+    puzzles: Grids = None,
     sample_seed: int = 0,
 ) -> pd.DataFrame:
     diagnosis = localise(model, puzzles, n_twins=n_twins, sample_seed=sample_seed)

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import pandas as pd
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from sudoku_interp.errors import InputError, check_int
+from sudoku_interp.errors import InputError, check_int, listed
 from sudoku_interp.model.devices import Device, resolve_device
 from sudoku_interp.storage.files import PathLike
 from sudoku_interp.sweeps.cluster import Cluster, Remote
@@ -42,11 +43,13 @@ def sweep(
     jobs: int | None = None,
     retries: int = 2,
     progress: bool = True,
+    plugins: Sequence[PathLike] = (),
 ) -> SweepResult:
     """Run a sweep file's trainings and probes here, or on the Ray cluster at `address`.
 
     At most `jobs` run at once. A killed worker is started again up to `retries` times, and a
-    training resumes from its last save. `device` overrides the file's GPU needs.
+    training resumes from its last save. `device` overrides the file's GPU needs. Every worker
+    loads the file's plug-ins, and then these `plugins`.
     """
     check_int("retries", retries, 0)
     if jobs is not None:
@@ -54,13 +57,15 @@ def sweep(
     source = SweepFile.read(file)
     folder = SweepFolder(source.out if out is None else out)
     recipes = folder.recipes()
-    planned = [_on(job, device) for job in source.jobs(recipes)]
+    planned = [_on(job, device) for job in source.jobs(recipes, listed(plugins))]
     with closing(_backend(address, device)) as backend, folder.claimed():
         for job in planned:
             folder.check(job)
         folder.write_index(recipes)
         skipped = [job.name for job in planned if folder.is_finished(job)]
-        console = Console(stderr=True, quiet=not progress, markup=False, highlight=False)
+        console = Console(
+            stderr=True, quiet=not progress, markup=False, emoji=False, highlight=False
+        )
         driver = _Driver(folder, backend, planned, console, jobs or len(planned), retries)
         try:
             driver.run()

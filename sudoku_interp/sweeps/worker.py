@@ -4,7 +4,6 @@ GPUS is the job's share of one GPU, or 0 for the CPU.
 """
 
 import inspect
-import json
 import os
 import runpy
 import sys
@@ -14,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from sudoku_interp.errors import InputError
+from sudoku_interp.registry import load_plugin
 from sudoku_interp.storage import files
-from sudoku_interp.sweeps.job import MODEL_INPUT, PUZZLES_INPUT, JobFiles
+from sudoku_interp.sweeps.job import MODEL_INPUT, PUZZLES_INPUT, JobFiles, for_record
 
 
 def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any]:
-    from sudoku_interp.interp.diagnosis.mistakes import first_mistakes
-    from sudoku_interp.interp.evaluation import Evaluation
+    from sudoku_interp.diagnosis.mistakes import first_mistakes
+    from sudoku_interp.methods.evaluation import Evaluation
     from sudoku_interp.model.scoring import HELD_OUT, WITHIN, score_sets
     from sudoku_interp.tasks.conditions import Condition
     from sudoku_interp.training.folder import RunFolder
@@ -29,6 +29,8 @@ def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any
 
     given = dict(order["settings"])
     condition, recipe = Condition.from_dict(given.pop("condition")), Recipe(**given.pop("recipe"))
+    given.pop("plugins", None)
+    given["start"] = paths.inputs / MODEL_INPUT if given.get("start") else None
     options = {"snapshot_every": order["snapshot_every"], "device": device, **given}
     model, folder = (
         train(condition, paths.output, recipe=recipe, **options),
@@ -55,9 +57,9 @@ def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any
 def _probe(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any]:
     import pandas as pd
 
-    from sudoku_interp.interp.result import Result
+    from sudoku_interp.engine.result import Result
     from sudoku_interp.model.hooked import HookedSudokuTransformer
-    from sudoku_interp.sudoku.notations import read_grids
+    from sudoku_interp.sudoku.files import read_grids
     from sudoku_interp.sweeps.probes import PROBES
 
     settings = order["settings"]
@@ -85,11 +87,10 @@ def _probe(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any
 
 
 def _columns(frame: Any) -> dict[str, list[Any]]:
-    def plain(value: Any) -> Any:
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
-    split = json.loads(frame.to_json(orient="split", double_precision=12, default_handler=plain))
-    return {str(name): [row[i] for row in split["data"]] for i, name in enumerate(frame.columns)}
+    cells = frame.astype(object).where(frame.notna(), None).to_numpy()
+    return {
+        str(name): [for_record(row[i]) for row in cells] for i, name in enumerate(frame.columns)
+    }
 
 
 def _die_with_parent() -> None:
@@ -105,6 +106,8 @@ def main(root: str, name: str, gpus: str) -> None:
     try:
         from sudoku_interp.model.memory import gpu_share
 
+        for plugin in order.get("plugins", ()):
+            load_plugin(paths.inputs / plugin)
         work = _train if order["kind"] == "train" else _probe
         with gpu_share(float(gpus) or 1):
             outcome = work(order, paths, "cuda" if float(gpus) else "cpu")

@@ -1,1 +1,5 @@
-"""The three tasks as token sequences, with their generators, splits and conditions."""
+"""The tasks, their texts and token roles, and the problems, pairs and conditions made of them."""
+
+from sudoku_interp.tasks import singles
+
+__all__ = ["singles"]

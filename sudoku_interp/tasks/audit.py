@@ -9,6 +9,7 @@ from sudoku_interp.errors import InputError
 from sudoku_interp.sudoku import rules
 from sudoku_interp.sudoku.geometry import HOUSES
 from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.formats import DIRECT_HIDDEN_SINGLE, HIDDEN_SINGLE
 
 
 def audit_shortcuts(problems: Problems) -> dict[str, float]:
@@ -21,7 +22,7 @@ def audit_shortcuts(problems: Problems) -> dict[str, float]:
     house of the goal cell: for each kind of asked house, whichever other kind scores better.
     """
     problems = Problems.of(problems)
-    if problems.format.task != "hidden_single" or len(problems) < 4:
+    if problems.format not in (HIDDEN_SINGLE, DIRECT_HIDDEN_SINGLE) or len(problems) < 4:
         raise InputError("the audit needs at least four Hidden Singles.")
     answers, each = problems.answers, np.arange(len(problems))
     can = rules.candidates(problems.grids)

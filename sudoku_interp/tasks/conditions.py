@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from sudoku_interp.errors import check_choice, check_float, check_int
+from sudoku_interp.errors import (
+    InputError,
+    check_choice,
+    check_float,
+    check_int,
+    check_type,
+    listed,
+    make_fields_plain,
+)
+from sudoku_interp.registry import Registry
 from sudoku_interp.tasks import formats
 from sudoku_interp.tasks.formats import Layout
-from sudoku_interp.tasks.splits import Split
+from sudoku_interp.tasks.splits import SPLITS, Split
 
 Regime = Literal["hs-only", "simultaneous", "curriculum"]
 REGIMES: tuple[Regime, ...] = ("hs-only", "simultaneous", "curriculum")
@@ -38,8 +47,17 @@ class Condition:
     grid_sees_prompt: bool = False
     #: Whether the Hidden Singles in training are strict pairs.
     strict: bool = False
+    #: The names of registered tasks to train on too. They are never restricted.
+    extra_tasks: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        make_fields_plain(self)
+        check_type("a condition's split", self.split, Split)
+        object.__setattr__(self, "extra_tasks", tuple(dict.fromkeys(listed(self.extra_tasks))))
+        for task in self.extra_tasks:
+            formats.TASKS.find(task)
+            if task in (*formats.TASKS.built_in, "within", "held_out"):
+                raise InputError(f"extra_tasks takes tasks of your own, and {task!r} is taken.")
         check_choice("regime", self.regime, REGIMES)
         for name in ("stepwise", "own_digits", "question_supplied", "grid_sees_prompt", "strict"):
             check_choice(f"value of {name}:", getattr(self, name), (True, False))
@@ -52,37 +70,47 @@ class Condition:
     def has_subtasks(self) -> bool:
         return self.regime != "hs-only"
 
+    @property
+    def new_words(self) -> tuple[str, ...]:
+        """The words that the extra tasks add to the vocabulary."""
+        words = (word for task in self.extra_tasks for word in formats.TASKS[task].new_words)
+        return tuple(dict.fromkeys(words))
+
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Condition:
-        return cls(**{**stored, "split": Split(**stored["split"])})
+        split = SPLITS.find(stored["split"]["kind"])(**stored["split"])
+        return cls(**{**stored, "split": split})
+
+    def _register(self, name: str) -> Condition:
+        return CONDITIONS.add(name, replace(self, name=name))
 
 
 _DIGITS = Split("digits", (4, 5))
-CONDITIONS = {
-    condition.name: condition
-    for condition in (
-        Condition("all-stepwise", Split(), "hs-only"),
-        Condition("all-direct", Split(), "hs-only", stepwise=False),
-        *(
-            Condition(f"{split.kind}-{regime}", split, regime)
-            for split in (Split("rows", (2, 5)), Split("columns"), _DIGITS)
-            for regime in REGIMES
-        ),
-        Condition("digits-unpadded", _DIGITS, naked_lines=5),
-        Condition("digits-padded", _DIGITS, naked_lines=5, naked_layout="padded"),
-        Condition("digits-alibi", _DIGITS, naked_lines=5, positions="alibi"),
-        Condition("digits-srl", _DIGITS, naked_lines=5, positions="srl"),
-        # The paper has none of these. Each tests one explanation of the failure.
-        Condition("digits-shifted", _DIGITS, naked_lines=5, naked_shift=10),
-        Condition("digits-aligned", _DIGITS, naked_lines=5, naked_layout="digit-aligned"),
-        Condition("digits-spaced", _DIGITS, naked_lines=5, naked_layout="spaced"),
-        Condition("digits-own-tokens", _DIGITS, naked_lines=5, own_digits=True),
-    )
-}
+CONDITIONS = Registry(
+    "condition",
+    {
+        condition.name: condition
+        for condition in (
+            Condition("all-stepwise", Split(), "hs-only"),
+            Condition("all-direct", Split(), "hs-only", stepwise=False),
+            *(
+                Condition(f"{split.kind}-{regime}", split, regime)
+                for split in (Split("rows", (2, 5)), Split("columns"), _DIGITS)
+                for regime in REGIMES
+            ),
+            Condition("digits-unpadded", _DIGITS, naked_lines=5),
+            Condition("digits-padded", _DIGITS, naked_lines=5, naked_layout="padded"),
+            Condition("digits-alibi", _DIGITS, naked_lines=5, positions="alibi"),
+            Condition("digits-srl", _DIGITS, naked_lines=5, positions="srl"),
+            # The paper has none of these. Each tests one explanation of the failure.
+            Condition("digits-shifted", _DIGITS, naked_lines=5, naked_shift=10),
+            Condition("digits-aligned", _DIGITS, naked_lines=5, naked_layout="digit-aligned"),
+            Condition("digits-spaced", _DIGITS, naked_lines=5, naked_layout="spaced"),
+            Condition("digits-own-tokens", _DIGITS, naked_lines=5, own_digits=True),
+        )
+    },
+)
 
 
 def get_condition(condition: str | Condition) -> Condition:
-    if isinstance(condition, Condition):
-        return condition
-    check_choice("condition", condition, CONDITIONS)
-    return CONDITIONS[condition]
+    return condition if isinstance(condition, Condition) else CONDITIONS.find(condition)

@@ -1,15 +1,19 @@
 """The layout of each kind of text: which role and which word stand at each position."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from sudoku_interp.errors import check_choice, check_int
+from sudoku_interp.errors import InputError, check_choice, check_int
+from sudoku_interp.registry import Registry
+from sudoku_interp.tasks.vocabulary import word_id
 
-Task = Literal["hidden_single", "full_house", "naked_single"]
+#: An instance of each `Task`, by name.
+TASKS: Registry[Any] = Registry("task")
 Layout = Literal["unpadded", "padded", "digit-aligned", "spaced"]
 #: A Naked Single's pads before its prompt, and between the prompt and its lines. Eight put the
 #: digit where a Hidden Single has it, and the lines too unless more follow.
@@ -24,7 +28,7 @@ N_LINES = 5
 #: A role, and its word where that is the same in every problem.
 Slot = tuple[str, str | None]
 
-_GOAL: tuple[Slot, ...] = (
+GOAL: tuple[Slot, ...] = (
     ("goal_word", "goal_cell"),
     ("goal_row_word", "row"),
     ("goal_row", None),
@@ -34,19 +38,19 @@ _GOAL: tuple[Slot, ...] = (
     ("house", None),
 )
 # The read-out is the line's column number, since the token after it is the yes or no.
-_LINE: tuple[Slot, ...] = (
+LINE: tuple[Slot, ...] = (
     ("row_word", "row"),
     ("row", None),
     ("column_word", "column"),
     ("readout", None),
     ("answer", None),
 )
-LINE_ROLES = tuple(role for role, _ in _LINE)
+LINE_ROLES = tuple(role for role, _ in LINE)
 
 
 @dataclass(frozen=True)
 class Format:
-    task: Task
+    task: str
     lines: int = N_LINES
     pads: int = 0
     #: Pads between the prompt and the lines.
@@ -56,22 +60,23 @@ class Format:
     def layout(self) -> Layout:
         return next(name for name, pads in LAYOUTS.items() if pads == (self.pads, self.gap))
 
+    @property
+    def rules(self) -> Any:
+        """The `Task` whose texts have this format."""
+        return TASKS.find(self.task)
+
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
-        has_goal = self.task != "naked_single"
-        slots: list[Slot] = [("sos", "<SOS>")]
-        slots += [(f"pad{i + 1}", "<PAD>") for i in range(self.pads)]
-        if has_goal:
-            slots += [("task", self.task), *_GOAL]
-        slots += [("digit_word", "digit"), ("candidate", None)]
-        if self.lines:
-            slots.append(("question", "is_filled" if self.task == "full_house" else "can_contain"))
-        slots += [(f"gap{i + 1}", "<PAD>") for i in range(self.gap)]
-        for line in range(1, self.lines + 1):
-            slots += [(f"line{line}.{role}", word) for role, word in _LINE]
-        if has_goal:
-            slots += [("solution_word", "solution"), ("solution", None)]
-        return (*slots, ("eos", "<EOS>"))
+        return tuple(self.rules.slots(self))
+
+    def template(self, new_words: Sequence[str]) -> Int[np.ndarray, "text"]:
+        """Return the ids of the fixed words, with -1 wherever problems differ."""
+        if missing := [word for word in self.rules.new_words if word not in new_words]:
+            raise InputError(
+                f"this model lacks the words {missing} of the task {self.task!r}. Train one with "
+                "that task in its condition's extra_tasks, perhaps with start=model."
+            )
+        return np.array([word_id(word, new_words) if word else -1 for _, word in self.slots])
 
     @cached_property
     def roles(self) -> tuple[str, ...]:
@@ -96,7 +101,7 @@ class Format:
     @cached_property
     def generated(self) -> Bool[np.ndarray, "text"]:
         """The tokens that a model is trained to produce. The others are supplied."""
-        if self.task == "naked_single":
+        if not self.rules.has_goal:
             return self.verdicts | (np.array(self.roles) == "eos")
         return np.arange(len(self)) > self.position("candidate")
 

@@ -1,12 +1,14 @@
 """Seeded, vectorised generators for the three tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from sudoku_interp.errors import InputError, check_float, check_int
+from sudoku_interp.errors import InputError, check_float, check_int, check_type
 from sudoku_interp.sudoku import rules
 from sudoku_interp.sudoku.geometry import DIGITS, HOUSEMATES, HOUSES, N_CELLS, ROW_OF, SIZE, Grids
 from sudoku_interp.sudoku.sampling import CLUES, Pool, random_grids
@@ -64,6 +66,13 @@ def hidden_singles(
     copies of the two digits. Checking another house or counting copies then scores 50%.
     """
     n, scope, rng = _how_many(n), scope or Scope(), make_rng(seed)
+    check_type("scope", scope, Scope, "A split has two: .trained and .held_out.")
+    if scope.where:
+        options: Any = {"pool": pool, "steps": steps, "clues": clues, "clumping": clumping}
+        draw = partial(
+            hidden_singles, scope=replace(scope, where=None), seed=rng, strict=strict, **options
+        )
+        return _those_in(scope, n, draw)
     n_pairs = -(-n // 2)
     per_house = -(-n_pairs // len(scope.houses))
     found = [
@@ -83,6 +92,19 @@ def hidden_singles(
         form, grids.repeat(2, axis=0), digits.ravel(), goals.repeat(2), houses.repeat(2)
     )[:n]
     return problems if len(scope.digits) > 1 else problems.with_digit(scope.digits[0])
+
+
+def _those_in(scope: Scope, n: int, draw: Callable[[int], Problems]) -> Problems:
+    """Draw until `n` problems pass the scope's own test. A pair that it divides loses a half."""
+    found: list[Problems] = []
+    while (total := sum(map(len, found))) < n:
+        if len(found) > 30 and total < len(found):
+            raise InputError(
+                "hardly any Hidden Single is in this scope or on this side of a split."
+            )
+        some = draw(2 * min(n + 64, _ROUND))
+        found.append(some[scope.contains(some)])
+    return Problems.of(found)[:n]
 
 
 def _digits_by_answer(
@@ -109,7 +131,7 @@ def _has_lone_hidden_single(grids: Grids, house: int) -> Bool[np.ndarray, "n"]:
     """Return which grids have a cell forced in this kind of house alone. It is a quick sieve."""
     can = np.ascontiguousarray(rules.candidate_bits(grids).T)
     elsewhere = list(np.bitwise_or.reduce(can[HOUSEMATES], axis=2))
-    return (can & ~elsewhere.pop(house) & elsewhere[0] & elsewhere[1]).any(axis=0)
+    return np.asarray((can & ~elsewhere.pop(house) & elsewhere[0] & elsewhere[1]).any(axis=0))
 
 
 def _find_pairs(
@@ -227,6 +249,23 @@ def naked_singles(
     """Naked Singles of `lines` lines on fresh grids."""
     n, rng = _how_many(n), make_rng(seed)
     return naked_singles_on(random_grids(n, rng, pool, clues), rng, lines, layout)
+
+
+def task_problems(task: str, n: int, *, seed: Seed = 0, pool: Pool = "test") -> Problems:
+    """Return problems of a task that you have registered, on fresh grids."""
+    n, rng = _how_many(n), make_rng(seed)
+    if task in formats.TASKS.built_in:
+        raise InputError(f"{task} problems come from {task}s(n), which balances their answers.")
+    return problems_on(task, random_grids(n, rng, pool), rng)
+
+
+def problems_on(task: str, grids: Grids, rng: np.random.Generator) -> Problems:
+    problems = formats.TASKS.find(task).draw(grids, rng)
+    if not (isinstance(problems, Problems) and np.array_equal(problems.grids, grids)):
+        raise InputError(
+            f"draw of the task {task!r} must return one problem for each grid, in order."
+        )
+    return problems
 
 
 def every_hidden_single(grids: Grids, *, steps: bool = True) -> Problems:

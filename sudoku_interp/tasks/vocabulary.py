@@ -18,20 +18,24 @@ MAX_TEXT = 40
 _IDS = {word: FIRST_WORD + index for index, word in enumerate(WORDS)}
 
 
-def word_id(word: str) -> int:
+def word_id(word: str, new_words: Sequence[str] = ()) -> int:
+    """Return a word's id. A model's or a task's `new_words` follow the built-in ones."""
+    if word in new_words:
+        return D_VOCAB + new_words.index(word)
     if word not in _IDS:
-        raise unknown("word", word, WORDS)
+        raise unknown("word", word, (*WORDS, *new_words))
     return _IDS[word]
 
 
-def to_words(ids: Iterable[int]) -> list[str]:
-    return [WORDS[i - FIRST_WORD] if i >= FIRST_WORD else f"<cell {i}>" for i in ids]
+def to_words(ids: Iterable[int], new_words: Sequence[str] = ()) -> list[str]:
+    words = dict(enumerate((*(f"<cell {i}>" for i in range(FIRST_WORD)), *WORDS, *new_words)))
+    return [words.get(i, f"<word {i}>") for i in ids]
 
 
-def token_labels(ids: Sequence[int]) -> list[str]:
-    """Labels for a whole sequence: "r2c1=3" for each cell, then the words."""
+def token_labels(ids: Sequence[int], new_words: Sequence[str] = ()) -> list[str]:
+    """Return labels for a whole sequence: "r2c1=3" for each cell, then the words."""
     cells = ["r{}c{}={}".format(*cell_at(i), ids[i] or ".") for i in range(N_CELLS)]
-    return cells + to_words(ids[N_CELLS:])
+    return cells + to_words(ids[N_CELLS:], new_words)
 
 
 def text_lines(text: str) -> list[str]:

@@ -5,15 +5,27 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.sudoku.sampling import random_grids
 from sudoku_interp.tasks import generate
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.conditions import Condition
+from sudoku_interp.tasks.formats import DIRECT_HIDDEN_SINGLE, HIDDEN_SINGLE, naked_single_format
 from sudoku_interp.training.recipes import Recipe
 from sudoku_interp.training.settings import Settings
 
 
 def training_sets(condition: Condition, recipe: Recipe, seed: int) -> dict[str, Problems]:
+    sets = _singles(condition, recipe, seed)
+    for number, task in enumerate(condition.extra_tasks):
+        rng, grids = np.random.default_rng((seed, 3, number)), sets["hidden_single"].grids
+        if not recipe.shared_grids:
+            grids = random_grids(recipe.subtask_problems, rng, "train", clumping=recipe.clumping)
+        sets[task] = generate.problems_on(task, grids, rng)
+    return sets
+
+
+def _singles(condition: Condition, recipe: Recipe, seed: int) -> dict[str, Problems]:
     rng = np.random.default_rng((seed, 0))
     # The paper gives HS Only the subtasks' share of the data, but not its first two models.
     alone = not condition.has_subtasks and condition.split.kind != "all"
@@ -53,7 +65,13 @@ class TaskData:
         form, recipe, seed = problems.format, settings.recipe, settings.seed
         written = form.written(settings.condition.question_supplied)
         self.grids = torch.as_tensor(problems.grids, device=device)
-        self.text = torch.as_tensor(problems.text.astype(np.int8), device=device)
+        condition = settings.condition
+        text = problems.tokens_for(condition.new_words)[:, N_CELLS:]
+        self.text = torch.as_tensor(text.astype(np.int16), device=device)
+        #: A curriculum leaves the Hidden Single out at first, and a condition may move a Naked one.
+        self.is_main = form in (HIDDEN_SINGLE, DIRECT_HIDDEN_SINGLE)
+        is_naked = form == naked_single_format(condition.naked_lines, condition.naked_layout)
+        self.most_shift = condition.naked_shift if is_naked else 0
         #: The positions whose next token is trained, and the weight of each.
         self.read = torch.as_tensor(np.flatnonzero(written) - 1, device=device)
         weights = np.where(form.verdicts, recipe.answer_weight, 1)[written]

@@ -2,14 +2,18 @@
 
 import json
 from contextlib import AbstractContextManager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.scoring import Scores
+from sudoku_interp.registry import MissingPluginError
 from sudoku_interp.storage import files
 from sudoku_interp.storage.checkpoints import MODEL_FILE, read_checkpoint
+from sudoku_interp.training.recipes import Recipe
 from sudoku_interp.training.settings import Settings
 from sudoku_interp.training.trainer import Trainer
 
@@ -31,6 +35,8 @@ class RunFolder:
         stored = files.read_json(self.settings_file, "run")
         try:
             return Settings.from_dict(stored)
+        except MissingPluginError as error:
+            raise MissingPluginError(f"{self.settings_file} needs a plug-in: {error}") from None
         except (KeyError, TypeError) as error:
             raise InputError(f"{self.settings_file} is damaged ({error!r}).") from None
 
@@ -43,6 +49,40 @@ class RunFolder:
             return None
         provenance = read_checkpoint(self.model_file, header_only=True).provenance
         return provenance.updates if provenance and provenance.scores else None
+
+    def require_own_files(self, settings: Settings) -> None:
+        """Refuse a model or a state that some other run, or an edit, has put in the folder."""
+        if self.model_file.exists():
+            source = read_checkpoint(self.model_file, header_only=True).provenance
+            own = settings.condition, settings.recipe, settings.seed, settings.beginning
+            if (
+                not source
+                or (source.condition, Recipe(**source.recipe), source.seed, source.edits) != own
+            ):
+                raise InputError(
+                    f"{self.model_file} is {source or 'an untrained model'}, and not this run's "
+                    "own model. Move it elsewhere, and the run goes on from its state."
+                )
+        if not self.state_file.exists():
+            return
+        header, _ = files.read_arrays(self.state_file, "run-state", header_only=True)
+        if "settings" in header:
+            stored = replace(Settings.from_dict(header["settings"]), steps=settings.steps)
+            is_ours = not stored.differences(settings)
+        else:
+            is_ours = self._state_matches_model(header["done"])
+        if not is_ours:
+            raise InputError(f"{self.state_file} belongs to another run. Put this run's own back.")
+
+    def _state_matches_model(self, done: int) -> bool:
+        """A version 1 state names no run, but has the weights of the model saved just after it."""
+        model = read_checkpoint(self.model_file) if self.model_file.exists() else None
+        if not model or (model.provenance and model.provenance.updates < done):
+            return True  # A kill came between the two saves.
+        _, state = files.read_arrays(self.state_file, "run-state")
+        return all(
+            np.array_equal(state.get(f"model/{name}", ()), w) for name, w in model.weights.items()
+        )
 
     def curve(self) -> dict[str, list[float]]:
         """At each validation: the update, the summed loss, and whole-sequence accuracy by set."""
@@ -81,6 +121,7 @@ class RunFolder:
 
     def save(self, trainer: Trainer, scores: Scores | None = None) -> None:
         """The state goes first: the other files are copies of parts of it."""
+        trainer.model.require_finite(f"after update {trainer.done}, the model")
         files.write_arrays(self.state_file, "run-state", *trainer.state())
         lines = "".join(json.dumps(entry) + "\n" for entry in trainer.log)
         files.write_bytes(self.log_file, lines.encode())

@@ -4,9 +4,17 @@ from collections.abc import Sized
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from sudoku_interp.errors import InputError, check_choice, check_float, check_int
+from sudoku_interp.errors import (
+    InputError,
+    check_choice,
+    check_float,
+    check_int,
+    make_fields_plain,
+    plain,
+)
+from sudoku_interp.registry import Registry
 from sudoku_interp.sudoku.sampling import MOST_CLUMPING
-from sudoku_interp.tasks.generate import EMPTY_CELL_ODDS
+from sudoku_interp.tasks.generate import EMPTY_CELL_ODDS, MOST_PROBLEMS
 
 
 @dataclass(frozen=True)
@@ -75,15 +83,18 @@ class Recipe:
     word_scale: float = 1.0
 
     def __post_init__(self) -> None:
+        make_fields_plain(self)
         if not isinstance(self.adam_betas, Sized) or len(self.adam_betas) != 2:
             raise InputError(f"adam_betas must be two numbers, not {self.adam_betas!r}.")
-        object.__setattr__(self, "adam_betas", tuple(self.adam_betas))
+        object.__setattr__(self, "adam_betas", plain(tuple(self.adam_betas)))
         for beta in self.adam_betas:
             check_float("each of adam_betas", beta, 0, 0.999999)
         for name in ("final_norm", "shared_grids"):
             check_choice(f"value of {name}:", getattr(self, name), (True, False))
         sizes = ("hidden_singles", "hidden_singles_alone", "subtask_problems", "batch_size")
-        for name in (*sizes, "updates", "validate_every", "validation_size", "test_size"):
+        for name in (*sizes, "validation_size", "test_size"):
+            check_int(name, getattr(self, name), 1, MOST_PROBLEMS)
+        for name in ("updates", "validate_every"):
             check_int(name, getattr(self, name), 1)
         check_int("warmup", self.warmup, 0)
         check_int("max_updates", self.max_updates, self.updates)
@@ -97,6 +108,9 @@ class Recipe:
             check_float(name, getattr(self, name), 0, 1)
         check_float("clumping", self.clumping, 0, MOST_CLUMPING)
         check_float("empty_cell_odds", self.empty_cell_odds, 0.001)
+
+    def _register(self, name: str) -> "Recipe":
+        return RECIPES.add(name, replace(self, name=name))
 
 
 FAST_1 = Recipe(
@@ -184,11 +198,8 @@ PAPER = Recipe(
     validation_size=500,
 )
 
-RECIPES = {"fast": FAST_2, "fast-1": FAST_1, "fast-2": FAST_2, "paper": PAPER}
+RECIPES = Registry("recipe", {"fast": FAST_2, "fast-1": FAST_1, "fast-2": FAST_2, "paper": PAPER})
 
 
 def get_recipe(recipe: str | Recipe) -> Recipe:
-    if isinstance(recipe, Recipe):
-        return recipe
-    check_choice("recipe", recipe, RECIPES)
-    return RECIPES[recipe]
+    return recipe if isinstance(recipe, Recipe) else RECIPES.find(recipe)

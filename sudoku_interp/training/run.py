@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import torch
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.model.devices import Device, device_name, resolve_device
 from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.hooks import own_modes
 from sudoku_interp.model.scoring import score_sets
 from sudoku_interp.storage.files import PathLike, write_bytes
 from sudoku_interp.sudoku.sampling import Pool
@@ -17,6 +18,7 @@ from sudoku_interp.tasks.conditions import Condition, get_condition
 from sudoku_interp.training.folder import RunFolder
 from sudoku_interp.training.recipes import Recipe, get_recipe
 from sudoku_interp.training.settings import Precision, Settings, best_precision
+from sudoku_interp.training.start import copy_weights, starting_model
 from sudoku_interp.training.trainer import Trainer
 
 _SAVE_SECONDS = 30
@@ -35,6 +37,7 @@ def train(
     progress: bool = True,
     compiled: bool | None = None,
     pool: Pool = "test",
+    start: HookedSudokuTransformer | PathLike | None = None,
 ) -> HookedSudokuTransformer:
     """Train a model in the folder `out`, and return it as `from_pretrained(out)` would.
 
@@ -42,7 +45,8 @@ def train(
     only up to rounding. `steps` sets an exact number of updates; a larger one trains a run on,
     keeping its finished model as a snapshot. By default, updates are `compiled` on a GPU in runs
     of 20,000 or more, and a resumed run keeps its choice. The final scores are on problems from
-    `pool`: use "validation" while you choose a recipe.
+    `pool`: use "validation" while you choose a recipe. `start` is a model, or the name or path of
+    one, whose weights the run begins from; the recipe must be of its size.
     """
     target, folder = resolve_device(device), RunFolder(out)
     if snapshot_every is not None:
@@ -52,16 +56,25 @@ def train(
     if earlier and recipe in (earlier.recipe.name, earlier.recipe.name.rpartition("-")[0]):
         recipe = earlier.recipe
     precision = precision or (earlier.precision if earlier else best_precision(target))
-    wanted = Settings(get_condition(condition), get_recipe(recipe), seed, precision, steps, pool)
+    first = None if start is None else starting_model(start)
+    digest = first._digest()[:12] if first else earlier.start if earlier else None
+    wanted = Settings(
+        get_condition(condition), get_recipe(recipe), seed, precision, steps, pool, digest
+    )
 
     gpus = [target] if target.type == "cuda" else []
-    with folder.claimed(), torch.random.fork_rng(gpus), torch.enable_grad():
+    with folder.claimed(), torch.random.fork_rng(gpus), own_modes(target, grad=True):
         if stored := folder.read_settings():
             _check_resumable(stored, wanted, folder)
+            folder.require_own_files(stored)
         if wanted != stored or not _is_complete(folder, wanted):
             trainer = Trainer(
                 wanted, target, _compiles(wanted, target, folder) if compiled is None else compiled
             )
+            if first:
+                copy_weights(first, trainer.model)
+            elif wanted.start and not folder.state_file.exists():
+                raise InputError(f"{folder.path} has saved nothing yet. Give its `start` again.")
             _resume(trainer, folder, stored)
             _run(trainer, folder, snapshot_every, progress)
     return HookedSudokuTransformer.from_pretrained(folder.path, device=target)
@@ -102,8 +115,17 @@ def _resume(trainer: Trainer, folder: RunFolder, stored: Settings | None) -> Non
 
 
 def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progress: bool) -> None:
-    settings, console = trainer.settings, Console(stderr=True, quiet=not progress, markup=False)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
+    settings, console = (
+        trainer.settings,
+        Console(stderr=True, quiet=not progress, markup=False, emoji=False),
+    )
+    label = TextColumn("{task.description}", markup=False)
+    columns = (
+        label,
+        *Progress.get_default_columns()[1:],
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
     name = f"{settings.condition.name} seed {settings.seed}"
     if trainer.done:
         console.print(f"Resuming {name} from update {trainer.done}.", highlight=False)

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 import torch
 
-from sudoku_interp.errors import InputError, check_choice, check_int
+from sudoku_interp.errors import InputError, check_choice, check_int, make_fields_plain
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.positions import SCHEMES
 from sudoku_interp.model.scoring import generated_sets
@@ -41,14 +41,18 @@ class Settings:
     steps: int | None = None
     #: Where the problems for the final scores come from. A trial of a recipe uses "validation".
     pool: Pool = "test"
+    #: A hash of the model that the run began from, if there was one.
+    start: str | None = None
 
     def __post_init__(self) -> None:
+        make_fields_plain(self)
+        self.condition.split.require_registered()
         check_int("the seed", self.seed, 0, 2**32 - 1)
         check_choice("precision", self.precision, ("float32", "bfloat16"))
         check_choice("pool", self.pool, ("test", "validation"))
         if self.steps is not None:
             check_int("steps", self.steps, 1)
-        check_choice("position scheme", self.config().positions, SCHEMES)
+        SCHEMES.find(self.config().positions)
         if self.condition.naked_shift and self.condition.positions == "srl-learned":
             raise InputError(
                 "naked_shift would move learned labels past the last one. Set it to 0."
@@ -72,12 +76,18 @@ class Settings:
             own_digits=self.condition.own_digits,
             question_supplied=self.condition.question_supplied,
             grid_sees_prompt=self.condition.grid_sees_prompt,
+            new_words=self.condition.new_words,
             device="cpu",
         )
 
     @property
     def planned(self) -> int:
         return self.steps or self.recipe.updates
+
+    @property
+    def beginning(self) -> list[str]:
+        """What the model's provenance says of its first weights, if they were not random."""
+        return [f"trained on from the weights {self.start}"] if self.start else []
 
     @property
     def repays_compiling(self) -> bool:
@@ -99,7 +109,7 @@ class Settings:
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         condition, recipe = Condition.from_dict(stored["condition"]), Recipe(**stored["recipe"])
         given = stored["seed"], stored["precision"], stored["steps"], stored.get("pool", "test")
-        return cls(condition, recipe, *given)
+        return cls(condition, recipe, *given, stored.get("start"))
 
     def differences(self, other: Self) -> list[str]:
         """Each setting that differs, as "seed is 0, not 1". Of a renamed part, only the name."""

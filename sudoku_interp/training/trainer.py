@@ -97,12 +97,12 @@ class Trainer:
         """Each task's examples for the next update."""
         batches: dict[str, Batch] = {}
         for task, data in self.data.items():
-            if task == "hidden_single" and self.done < self.subtasks_first:
+            if data.is_main and self.done < self.subtasks_first:
                 continue
             grid, text = data.batch(self.done)
             own_grid = None if batches and self.settings.recipe.shared_grids else grid
             ids = self.model.positions.ids(len(text), text.shape[1] - 1, text.device)
-            if task == "naked_single" and (most := self.settings.condition.naked_shift):
+            if most := data.most_shift:
                 shifts = torch.randint(most + 1, (len(text), 1), device="cpu")
                 moved = ids[:, 1:] + send(shifts, text.device)
                 ids = torch.cat([ids[:, :1].expand(len(text), 1), moved], dim=1)
@@ -140,16 +140,16 @@ class Trainer:
 
     def validate(self) -> dict[str, Any]:
         """Log the mean losses and greedy accuracies, and add updates if they are too low."""
-        self.model.eval()
-        scores = {
-            name: summarise(*mark_model(self.model, p)) for name, p in self.validation.items()
-        }
-        self.model.train()
         losses = {
             task: torch.stack(values).mean().item() for task, values in sorted(self._losses.items())
         }
         if not np.isfinite(list(losses.values())).all():
             raise FloatingPointError(f"the loss is not finite at update {self.done}: {losses}.")
+        self.model.eval()
+        scores = {
+            name: summarise(*mark_model(self.model, p)) for name, p in self.validation.items()
+        }
+        self.model.train()
         self._losses = {}
         if self.settings.steps is None:
             self._lengthen({name: score["whole_sequence"] for name, score in scores.items()})
@@ -160,7 +160,9 @@ class Trainer:
         recipe = self.settings.recipe
         more = min(recipe.validate_every, recipe.max_updates - self.total)
         if self.done == self.subtasks_first and 2 * self.done < recipe.max_updates:
-            subtasks = min(accuracy["full_house"], accuracy["naked_single"])
+            subtasks = min(
+                value for name, value in accuracy.items() if name not in (WITHIN, HELD_OUT)
+            )
             if subtasks < recipe.curriculum_accuracy:
                 self.subtasks_first += more
                 self.extra += more
@@ -186,7 +188,7 @@ class Trainer:
         """The model, with its provenance brought up to date."""
         s = self.settings
         self.model.provenance = Provenance(
-            s.condition, asdict(s.recipe), s.seed, self.done, s.precision, scores or {}
+            s.condition, asdict(s.recipe), s.seed, self.done, s.precision, scores or {}, s.beginning
         )
         return self.model
 
@@ -209,7 +211,7 @@ class Trainer:
                 tensors |= {f"optimiser/{number}/{index}/{k}": v for k, v in entries.items()}
         tensors |= {f"losses/{task}": torch.stack(values) for task, values in self._losses.items()}
         header = {key: getattr(self, key) for key in ("done", "extra", "subtasks_first", "log")}
-        header["stints"] = self.stints()
+        header |= {"stints": self.stints(), "settings": asdict(self.settings)}
         return header, {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
     def restore(self, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:

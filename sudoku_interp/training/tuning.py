@@ -7,10 +7,12 @@ from fnmatch import fnmatchcase
 import numpy as np
 import torch
 
-from sudoku_interp.errors import InputError, check_float, check_int, unknown
+from sudoku_interp.errors import InputError, check_float, check_int, listed, unknown
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.hooks import check_model, own_modes, uncompiled
 from sudoku_interp.model.scoring import HELD_OUT, generated_sets
+from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems, batches
 from sudoku_interp.training.loss import Batch, task_losses
 
@@ -18,7 +20,7 @@ _MOST_REHEARSED = 20_000
 
 
 def _chosen(model: HookedSudokuTransformer, patterns: str | Sequence[str]) -> list[torch.Tensor]:
-    named, patterns = dict(model.named_parameters()), _listed(patterns)
+    named, patterns = dict(model.named_parameters()), listed(patterns)
     for pattern in patterns or [""]:
         if not any(fnmatchcase(name, pattern) for name in named):
             raise unknown("weights", pattern, named)
@@ -27,14 +29,13 @@ def _chosen(model: HookedSudokuTransformer, patterns: str | Sequence[str]) -> li
     return [weight for weight in named.values() if weight.requires_grad]
 
 
-def _listed(patterns: str | Sequence[str]) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns)
-
-
 def _batch(model: HookedSudokuTransformer, problems: Problems) -> Batch:
     read = np.flatnonzero(problems.format.written(model.cfg.question_supplied)) - 1
     weights = np.full(len(read), 1 / len(read), dtype=np.float32)
-    grid, text = (send(x.astype(np.int64), model.device) for x in (problems.grids, problems.text))
+    grid, text = (
+        send(x.astype(np.int64), model.device)
+        for x in np.split(problems.tokens_for(model.cfg.new_words), [N_CELLS], axis=1)
+    )
     ids = model.positions.ids(len(text), text.shape[1] - 1, model.device)
     return Batch(grid, text, ids, send(read, model.device), send(weights, model.device))
 
@@ -50,15 +51,16 @@ def fine_tune(
     rehearse: bool = True,
     seed: int = 0,
 ) -> HookedSudokuTransformer:
-    """A copy in eval mode, after Adam updates at a rate that falls linearly to zero.
+    """Return a copy in eval mode, after Adam updates at a rate that falls linearly to zero.
 
     `weights` are names or patterns such as "blocks.0.attn.*". Each update takes a batch of each
     format in `problems`, and with `rehearse` one of each task that the model was trained on.
     """
-    check_int("steps", steps, 1)
-    check_int("batch_size", batch_size, 1)
+    check_model(model)
+    steps, batch_size = check_int("steps", steps, 1), check_int("batch_size", batch_size, 1)
     check_float("rate", rate, 0)
-    rng, source = np.random.default_rng(check_int("the seed", seed, 0)), model.provenance
+    seed, rate = check_int("the seed", seed, 0), float(rate)
+    rng, source = np.random.default_rng(seed), model._current_provenance()
     if model.is_hooked():
         raise InputError("training cannot honour hooks; remove yours first.")
     given = [part for part in batches(problems) if len(part)]
@@ -74,7 +76,7 @@ def fine_tune(
     tuned = model._copy().train()
     optimiser = torch.optim.Adam(trained := _chosen(tuned, weights), rate)
     gpus = [model.device] if model.device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), torch.enable_grad():
+    with torch.random.fork_rng(gpus), own_modes(model.device, grad=True), uncompiled():
         torch.manual_seed(seed)
         for step in range(steps):
             drawn = [_batch(tuned, some[rng.integers(len(some), size=batch_size)]) for some in sets]
@@ -83,7 +85,8 @@ def fine_tune(
             optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
             optimiser.step()
             optimiser.zero_grad()
+    tuned.require_finite(f"fine-tuning at a rate of {rate:g} diverged, so the copy")
     if source:
-        edit = f"fine-tuned {', '.join(_listed(weights))} for {steps} updates"
+        edit = f"fine-tuned {', '.join(listed(weights))} for {steps} updates"
         tuned.provenance = replace(source, scores={}, edits=[*source.edits, edit])
     return tuned.requires_grad_().eval()

@@ -18,6 +18,7 @@ from sudoku_interp.sudoku.notations.cells import (
 )
 from sudoku_interp.sudoku.notations.rows import Row, boxed_cells, grids_in_rows
 
+_LONGEST_LINE = 200_000
 _BARS = str.maketrans(dict.fromkeys("│┃║¦", "|"))
 _COMMENT = re.compile(r"(^|\s)(#|//).*")
 _RULE = re.compile(r"[\s|+:*.'=\u2500-\u257f-]*")
@@ -34,6 +35,11 @@ class _Column:
 
 def grids_in_lines(text: str) -> Iterator[tuple[str, list[Value]]]:
     lines = text.translate(_BARS).splitlines()
+    for number, line in enumerate(lines, start=1):
+        if len(line) > _LONGEST_LINE:
+            raise InputError(
+                f"line {number} is over {_LONGEST_LINE:,} characters. Give each grid its own line."
+            )
     dash_is_blank = any(re.fullmatch(r"(?=.*-)(?=.*[1-9])[\s|1-9-]*", line) for line in lines)
     runs: list[list[Row]] = [[]]
     column = None

@@ -1,0 +1,1 @@
+"""`localise` and its report, the hypotheses, and model editing."""

@@ -1,0 +1,164 @@
+"""Try a few edits, and keep the best that leaves the trained tasks as they were."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from sudoku_interp.diagnosis.editing.aim import aim_head, heads_to_aim
+from sudoku_interp.diagnosis.editing.design import Design
+from sudoku_interp.diagnosis.editing.refit import Refitter, Weights
+from sudoku_interp.errors import InputError, check_int, listed
+from sudoku_interp.model.block import unrotated
+from sudoku_interp.model.fast_paths import what_is_changed
+from sudoku_interp.model.generation import writes_correctly
+from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooks import check_model, measuring
+from sudoku_interp.model.memory import most_under_own_budget
+from sudoku_interp.model.scoring import HELD_OUT, WITHIN, generated_sets, scoring_ids
+
+#: What an edit may cost each trained task, on the problems that choose it. For Hidden Singles that
+#: is under one point, because the best of several edits does a little worse on fresh problems.
+_MOST_LOSS, _MOST_SUBTASK_LOSS = {WITHIN: 0.007}, 0.025
+#: From the boldest edit to the most careful.
+_CARES, _DRAFT_CARE = (20.0, 50.0, 150.0, 600.0), 10.0
+#: An aimed head gets this share of the attention that it gives the digit in a Naked Single.
+_AIM = 0.5
+_MOST_PUZZLES = 2048
+
+
+def why_not_repair(model: HookedSudokuTransformer, n: int) -> str | None:
+    condition = condition_of(model)
+    if condition.split.kind != "digits":
+        return f"a repair is for held-out digits, and this model holds out {condition.split}"
+    if not condition.has_subtasks:
+        return "this model was never trained on Naked Singles"
+    if model.rotation(torch.zeros(1, 1)) is not unrotated:
+        return "an edit of the weights does not allow for positions that rotate queries and keys"
+    if not condition.stepwise:
+        return "a direct answer has no lines to edit"
+    # The fit holds ten matrices' targets for some three rows a puzzle, beside one pass over them.
+    if n > (most := most_under_own_budget(model, cost=2)):
+        return f"an edit is fitted on all {n} puzzles at once, and the memory budget holds {most}"
+    changed = what_is_changed(model)
+    return changed and f"an edit of the weights cannot honour hooks or changed code, and {changed}"
+
+
+@dataclass(frozen=True)
+class _Plan:
+    #: The model once these first-layer heads are aimed.
+    start: HookedSudokuTransformer
+    heads: list[int]
+    prompt: bool = False
+
+
+@dataclass(frozen=True)
+class _Trial:
+    plan: _Plan
+    model: HookedSudokuTransformer
+    edits: list[str]
+    held_out: float
+
+
+class _Search:
+    def __init__(
+        self, model: HookedSudokuTransformer, layers: list[int], n: int, seed: int
+    ) -> None:
+        self.model, self.layers = model._copy(), layers
+        sets = generated_sets(condition_of(model), 4 * n, seed, pool="validation")
+        sizes = {WITHIN: 4 * n, HELD_OUT: 2 * n}
+        self.sets = {name: problems[: sizes.get(name, n)] for name, problems in sets.items()}
+        self.before = {name: self.accuracy(self.model, name) for name in self.sets}
+        self.design = Design(self.model, n, np.random.default_rng((seed, 13)))
+        self.refitter = Refitter(self.model, self.design)
+
+    def accuracy(self, model: HookedSudokuTransformer, name: str) -> float:
+        some = self.sets[name]
+        return float(writes_correctly(model, some, scoring_ids(model, len(some))).mean())
+
+    def fit(self, plan: _Plan, care: float, emphasis: Weights | float = 1.0) -> _Trial:
+        model = plan.start._copy()
+        count = self.refitter.apply(model, self.layers, care, plan.prompt, emphasis)
+        edits = [f"aimed L0H{head} at the candidate" for head in plan.heads]
+        places = "prompt and read-outs" if plan.prompt else "read-outs"
+        edits.append(f"refitted {count} matrices to the Naked Single's {places}")
+        return _Trial(plan, model, edits, self.accuracy(model, HELD_OUT))
+
+    def is_safe(self, trial: _Trial) -> bool:
+        return all(
+            self.before[name] - self.accuracy(trial.model, name)
+            <= _MOST_LOSS.get(name, _MOST_SUBTASK_LOSS)
+            for name in sorted(
+                self.sets.keys() - {HELD_OUT}, key=lambda name: (name == WITHIN, name)
+            )
+        )
+
+    def drafts(self) -> list[_Trial]:
+        """Best first: a fit without aiming, one with, and the better of them with the prompt."""
+        plans = [_Plan(self.model, [])]
+        if heads := heads_to_aim(self.model, self.design) if 0 in self.layers else []:
+            plans.append(_Plan(self.model._copy(), [head for head, _ in heads]))
+            for head, share in heads:
+                aim_head(plans[-1].start, self.design, head, _AIM * share)
+        drafts = [self.fit(plan, _DRAFT_CARE) for plan in plans]
+        if min(self.layers) < self.refitter.last:
+            better = max(drafts, key=lambda draft: draft.held_out)
+            drafts.append(self.fit(replace(better.plan, prompt=True), _DRAFT_CARE))
+        return sorted(drafts, key=lambda draft: -draft.held_out)
+
+    def best(self) -> _Trial | None:
+        """The boldest safe second fit, of the best draft that has one."""
+        for draft in self.drafts():
+            emphasis = self.refitter.emphasis(draft.model)
+            for care in _CARES:
+                trial = self.fit(draft.plan, care, emphasis)
+                if trial.held_out <= self.before[HELD_OUT]:
+                    break
+                if self.is_safe(trial):
+                    return trial
+        return None
+
+
+def best_edit(
+    model: HookedSudokuTransformer, layers: Sequence[int], n: int, seed: int
+) -> HookedSudokuTransformer | None:
+    with measuring(model):
+        best, source = _Search(model, list(layers), n, seed).best(), model._current_provenance()
+    if best is None or source is None:
+        return None
+    best.model.provenance = replace(source, scores={}, edits=[*source.edits, *best.edits])
+    return best.model
+
+
+def repair(
+    model: HookedSudokuTransformer,
+    *,
+    layers: Sequence[int] | None = None,
+    n: int = 256,
+    sample_seed: int = 0,
+) -> HookedSudokuTransformer:
+    """Return an edited copy, whose Hidden Singles on held-out digits take the Naked Single's route.
+
+    The edit is fitted to the model's own activations on `n` validation puzzles, in `layers` or else
+    all. `provenance.edits` says what changed. If no edit is safe, it warns and makes none.
+    """
+    check_model(model)
+    model.require_eval("a repair")
+    n, last = check_int("n", n, 8, _MOST_PUZZLES), model.cfg.n_layers - 1
+    if reason := why_not_repair(model, n):
+        raise InputError(f"{reason}.")
+    chosen = [
+        check_int("layer", x, 0, last)
+        for x in (range(last + 1) if layers is None else listed(layers))
+    ]
+    if not chosen:
+        raise InputError("layers is empty, so nothing would be edited.")
+    edited = best_edit(model, chosen, n, check_int("the sample seed", sample_seed, 0))
+    if edited is None:
+        warnings.warn(
+            "no edit gained on held-out digits without a loss elsewhere; the copy is unedited.",
+            stacklevel=2,
+        )
+    return model._copy() if edited is None else edited

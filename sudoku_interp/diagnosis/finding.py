@@ -1,0 +1,231 @@
+"""A report's numbers as plain sentences."""
+
+from sudoku_interp.diagnosis import cases, components
+from sudoku_interp.diagnosis.records import (
+    AttentionShift,
+    CaseRecord,
+    CircuitRecord,
+    Component,
+    EditRecord,
+    HeadShift,
+    Hypothesis,
+    Recovery,
+    Report,
+)
+from sudoku_interp.engine.statistics import Estimate, proportion_interval
+from sudoku_interp.model.scoring import HELD_OUT, WITHIN, Scores
+
+_TARGETS = {
+    "candidate": "the prompt's digit",
+    "other_copies": "other copies of the digit",
+    "other_peers": "the queried cell's other peers",
+    "other_cells": "unrelated cells",
+    "other_lines": "earlier lines",
+    "blocker": "the blocker",
+    "queried_cell": "the queried cell",
+    "goal_cell": "the goal cell",
+    "question": "the word can_contain",
+    "readout": "the read-out",
+    "row": "the line's row number",
+}
+_PARTS = {"z": "output", "q": "query", "k": "key", "v": "value", "pattern": "attention pattern"}
+
+
+def rate(share: float, places: int = 1) -> str:
+    """A percentage that reads 100 only if it is."""
+    value = round(100 * share, places) + 0
+    return f"{min(value, 100 - 10**-places) if share < 1 - 1e-9 else value:.{places}f}%"
+
+
+def percent(estimate: Estimate, places: int = 0) -> str:
+    """Such as "83% (79 to 87)"."""
+    low, high = (
+        rate(estimate["low"], places)[:-1],
+        f"{round(100 * estimate['high'], places) + 0:.{places}f}",
+    )
+    return f"{rate(estimate['value'], places)} ({low} to {high})"
+
+
+def and_list(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def write_finding(report: Report) -> list[str]:
+    """Accuracy; attention, patching and cause for each case that falls; the circuit; the edit."""
+    paragraphs = [_accuracy(report) + _mistakes(report["cases"])]
+    for case in report["cases"] if report["verdict"] != "not learned" else []:
+        if case["falls"] and (shift := case.get("attention")):
+            paragraphs.append(f"Attention, {case['name']}: {_attention(shift)}")
+        if case["falls"] and (recovery := case.get("repair")):
+            paragraphs.append(f"Repair, {case['name']}: {_repair(recovery, case['verdict'])}")
+        if rows := case.get("hypotheses"):
+            paragraphs.append(f"Cause, {case['name']}: {_cause(rows)}")
+    if circuit := report["circuit"]:
+        paragraphs.append(f"Circuit: {_circuit(circuit)}")
+    if edit := report["edit"]:
+        paragraphs.append(f"Edit: {_edit(edit, report['accuracy'])}")
+    reasons: dict[str, list[str]] = {}
+    for entry in report["skipped"]:
+        reasons.setdefault(entry["reason"], []).append(entry["probe"])
+    return paragraphs + [
+        f"Skipped {and_list(probes)}: {reason}." for reason, probes in reasons.items()
+    ]
+
+
+def _accuracy(report: Report) -> str:
+    if WITHIN not in report["accuracy"]:
+        return "These grids hold no problem within the model's distribution, so nothing to compare."
+    within, verdict = report["accuracy"][WITHIN], report["verdict"]
+    inside = percent(proportion_interval(within["whole_sequence"], within["n"]), 1)
+    rates = and_list([f"{percent(c['whole_sequence'], 1)} on {c['name']}" for c in report["cases"]])
+    text = f"The model gets {inside} of Hidden Singles wholly right within distribution"
+    text += f". Held out, it gets {rates}." if rates else "."
+    if verdict == "not learned":
+        return (
+            f"{text} It has not learned the task, so there is no failure to generalise to localise."
+        )
+    if verdict == "nothing held out":
+        return f"{text} Nothing was held out of its training, so no failure was found."
+    if verdict == "no failure":
+        points = f"{cases.FAILING_DROP * 100:.0f} points"
+        return f"{text} No failure found: a failure is a fall of {points} or more."
+    falling = [case for case in report["cases"] if case["falls"]]
+    if not falling:
+        return f"{text} There are too few held-out problems here to say whether it fails."
+    text += f" Accuracy falls on {and_list([case['name'] for case in falling])}"
+    naked = [rate(case["naked_singles"]) for case in falling if case["naked_singles"] is not None]
+    naked = naked[:1] if len(set(naked)) == 1 else naked
+    if not naked:
+        return f"{text}."
+    if all(case["fails"] for case in falling):
+        return f"{text}, though Naked Singles there are at {and_list(naked)}."
+    return (
+        f"{text}. Naked Singles there are at {and_list(naked)}: where that is under "
+        f"{cases.SOUND_NAKED_SINGLES:.0%}, the fault is not in the transfer alone."
+    )
+
+
+def _mistakes(entries: list[CaseRecord]) -> str:
+    """The commonest first mistake, over the cases that share it."""
+    tallies: dict[str, list[tuple[str, int, int]]] = {}
+    for case in entries:
+        if (found := case.get("mistakes")) and found["wrong"]:
+            kind, count = next(iter(found["by_kind"].items()))
+            tallies.setdefault(kind, []).append((case["name"], count, found["wrong"]))
+    text = ""
+    for kind, rows in tallies.items():
+        names, counts, totals = zip(*rows, strict=True)
+        where = f" on {and_list(list(names))}" if len(tallies) > 1 else ""
+        text += f" Of {sum(totals)} wrong replies{where}, {sum(counts)} first go wrong at {kind}."
+    return text
+
+
+def _target(role: str) -> str:
+    return _TARGETS.get(role, f"the {role} token")
+
+
+def describe_component(part: Component) -> str:
+    """Such as "L1H3's key at the prompt's digit"."""
+    if part["kind"] == "mlp_out":
+        return f"layer {part['layer']}'s MLP at {_target(part['role'])}"
+    return f"L{part['layer']}H{part['head']}'s {_PARTS[part['kind']]} at {_target(part['role'])}"
+
+
+def _loss(head: HeadShift, say_where: bool = False) -> str | None:
+    loss, gain = head["loss"], head["gain"]
+    if not loss["clear"] or loss["change"]["value"] > 0:
+        return None
+    text = (
+        f"L{head['layer']}H{head['head']}'s attention to {_target(loss['to'])} falls from "
+        f"{loss['within']:.0%} to {loss['held_out']:.0%} "
+        f"(by {-100 * loss['change']['high']:.0f} to {-100 * loss['change']['low']:.0f} points)"
+    )
+    turns = say_where and gain["clear"] and gain["change"]["value"] > 0
+    return f"{text}, and goes most to {_target(gain['to'])}." if turns else f"{text}."
+
+
+def _attention(shift: AttentionShift) -> str:
+    first = _loss(shift["blocker"], say_where=True) or "no head clearly loses sight of the blocker."
+    return " ".join(filter(None, [f"from the read-out, {first}", *map(_loss, shift["others"][:1])]))
+
+
+def _cause(rows: list[Hypothesis]) -> str:
+    def having(verdict: str) -> str:
+        named = (row for row in rows if row["verdict"] == verdict)
+        return and_list(
+            [f"{row['hypothesis']} at {percent(share)}" for row in named if (share := row["share"])]
+        )
+
+    if not any(row["share"] for row in rows):
+        return "the gap is too small to test a hypothesis on."
+    text = f"the evidence supports {having('supported') or 'no one hypothesis'}."
+    text += f" It leaves open {having('unclear')}." if having("unclear") else ""
+    refuted = and_list([row["hypothesis"] for row in rows if row["verdict"] == "refuted"])
+    return text + (f" Under half is explained by {refuted}." if refuted else "")
+
+
+def _circuit(circuit: CircuitRecord) -> str:
+    steps, kept = circuit["steps"], circuit["faithfulness"]
+    text = f"within distribution, {len(steps)} components keep "
+    text += f"{percent(kept) if kept else 'an unclear share'} of the twin difference."
+    if finders := [step["name"] for step in steps if step["job"] == "finds the blocker"]:
+        text += f" The blocker is found by {and_list(finders)}."
+    broken = [
+        f"{step['name']} (to {_target(step['reads'])}, {step['within']:.0%} to "
+        f"{step['held_out']:.0%})"
+        for step in steps
+        if step.get("breaks") and step["reads"]
+    ]
+    if not broken:
+        return f"{text} On {circuit['case']}, each of its heads still looks at what it reads."
+    return f"{text} On {circuit['case']}, attention falls first in {and_list(broken[:2])}."
+
+
+def _edit(edit: EditRecord, before: Scores) -> str:
+    if not edit["edits"]:
+        return "none was found that gains on held-out digits without a loss elsewhere."
+
+    def change(name: str) -> str:
+        after = edit["accuracy"][name]
+        bounds = percent(proportion_interval(after["whole_sequence"], after["n"]), 1)
+        return f"from {rate(before[name]['whole_sequence'])} to {bounds}"
+
+    return (
+        f"one edit of the weights ({'; '.join(edit['edits'])}) takes held-out accuracy "
+        f"{change(HELD_OUT)}, and that within distribution {change(WITHIN)}."
+    )
+
+
+def _repair(repair: Recovery, verdict: str) -> str:
+    gap = repair["gap"]
+    if not repair["recovery"]:
+        return (
+            f"the gap in what the model knows of the blocker is {gap['value']:.1f} logits "
+            f"({gap['low']:.1f} to {gap['high']:.1f}), too little to take shares of. Inconclusive."
+        )
+    random, parts = repair["random_sets"], list(map(describe_component, repair["components"]))
+    text = (
+        f"patching {and_list(parts)} from a Naked Single "
+        f"recovers {percent(repair['recovery'])} of the {gap['value']:.1f}-logit gap on "
+        f"{repair['n']} fresh twins, leakage aside, and beats {random['beaten']:.0%} of "
+        f"{len(random['recoveries'])} random sets."
+    )
+    if repair["recovery_on_all_lines"]:
+        text += f" Over all five lines it recovers {percent(repair['recovery_on_all_lines'])}."
+    if strangers := repair["with_strangers"]:
+        text += (
+            " With donors on unrelated grids, the share with every number and answer right "
+            f"goes from {strangers['before']['value']:.0%} to {percent(strangers['after'])}."
+        )
+    if verdict == "not localised":
+        return (
+            f"{text} But that gap is in the yes or no, and most mistakes lie elsewhere, "
+            "so the failure is not localised."
+        )
+    if verdict == "localised":
+        return f"{text} The failure is localised."
+    return (
+        f"{text} That misses the rule ({components.LOCALISED:.0%} from at most "
+        f"{components.MOST_COMPONENTS} components, beating {components.BEATS_RANDOM:.0%} of random "
+        "sets), so the failure counts as distributed."
+    )

@@ -1,0 +1,46 @@
+"""`localise`: run the steps that apply to a model, and report what they found."""
+
+from collections.abc import Callable, Sequence
+
+from sudoku_interp.diagnosis.finding import write_finding
+from sudoku_interp.diagnosis.report import Diagnosis
+from sudoku_interp.diagnosis.steps import STEPS, USUAL_TWINS, Study
+from sudoku_interp.errors import check_int
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.hooks import check_model
+from sudoku_interp.sudoku.grid import Grid
+
+#: On a CPU, twins times a model's weights times the root of its heads stay under this.
+_CPU_WORK = 20_000_000
+#: With more twins than this, one sweep's result would not fit in a file.
+_MOST_TWINS = 100_000
+
+
+def localise(
+    model: HookedSudokuTransformer,
+    puzzles: Sequence[Grid] | None = None,
+    *,
+    n_twins: int | None = None,
+    sample_seed: int = 0,
+    progress: Callable[[str], None] | None = None,
+    thorough: bool = False,
+) -> Diagnosis:
+    """Return a diagnosis: where accuracy falls, where attention strays, and what restores it.
+
+    `n_twins` is the size of each patching sweep, and the other samples scale with it. The default
+    is 32, and fewer on a CPU unless `thorough`, which also searches longer for the circuit and the
+    edit. `progress` is told each step as it starts.
+    """
+    check_model(model)
+    model.require_eval("localise")
+    if n_twins is None:
+        size = sum(weight.numel() for weight in model.parameters()) * model.cfg.n_heads**0.5
+        is_hurried = model.device.type == "cpu" and not thorough
+        n_twins = min(USUAL_TWINS, max(6, round(_CPU_WORK / size))) if is_hurried else USUAL_TWINS
+    n = check_int("the number of twins", n_twins, 2, _MOST_TWINS)
+    seed = check_int("the sample seed", sample_seed, 0)
+    study = Study(model, puzzles, n, seed, thorough, progress or (lambda step: None))
+    for step in STEPS:
+        step(study)
+    study.report["finding"] = write_finding(study.report)
+    return Diagnosis(dict(study.report), study.results)

@@ -1,0 +1,63 @@
+"""The puzzles on which components are chosen, and the fresh ones on which they are confirmed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sudoku_interp.engine.statistics import MIN_PUZZLES
+from sudoku_interp.model.scoring import balanced
+from sudoku_interp.sudoku.grid import Grid
+from sudoku_interp.sudoku.puzzles import puzzle_ids, stack_grids
+from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.generate import every_hidden_single, hidden_singles, make_rng
+from sudoku_interp.tasks.splits import Scope
+from sudoku_interp.tasks.twins import Twins, make_twins
+
+
+@dataclass(frozen=True)
+class Source:
+    seed: tuple[int, ...]
+    #: None for generated test grids.
+    puzzles: list[Grid] | None = None
+
+    def twins(self, n: int, scope: Scope | None, line: int | None) -> Twins:
+        return make_twins(n, scope, line=line, puzzles=self.puzzles, seed=(*self.seed, line or 0))
+
+    def problems(self, n: int, scope: Scope | None, steps: bool) -> Problems:
+        if self.puzzles is None:
+            return hidden_singles(n, scope, seed=self.seed, steps=steps)
+        rng, grids = make_rng(self.seed), stack_grids(self.puzzles)
+        every = every_hidden_single(grids[rng.permutation(len(grids))[: 4 * n]], steps=steps)
+        return balanced(every[(scope or Scope()).contains(every)], n, rng)
+
+
+@dataclass(frozen=True)
+class Sources:
+    choose: Source
+    confirm: Source
+    description: str
+
+
+def make_sources(puzzles: Sequence[Grid] | None, seed: int) -> Sources:
+    first, second = Source((seed, 10)), Source((seed, 11))
+    if puzzles is None:
+        text = "Components are chosen on generated test puzzles, and confirmed on fresh ones."
+        return Sources(first, second, text)
+    array = stack_grids(puzzles)
+    grids, ids = [Grid(grid) for grid in array], puzzle_ids(array)
+    if ids.max() + 1 < 4 * MIN_PUZZLES:
+        text = (
+            "There are too few of your grids to halve, so components are chosen on generated "
+            "puzzles and confirmed on yours."
+        )
+        if ids.max() + 1 < MIN_PUZZLES:
+            text += " With so few, intervals describe these grids only."
+        return Sources(first, Source(second.seed, grids), text)
+    side = make_rng(seed).permutation(ids.max() + 1)[ids] % 2
+    halves = [[grids[i] for i in np.flatnonzero(side == half)] for half in (0, 1)]
+    text = (
+        f"Components are chosen on {len(halves[0])} of your grids, "
+        f"and confirmed on the other {len(halves[1])}."
+    )
+    return Sources(Source(first.seed, halves[0]), Source(second.seed, halves[1]), text)

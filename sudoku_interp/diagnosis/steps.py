@@ -1,0 +1,340 @@
+"""The steps of `localise`, in order. Each reads what the earlier ones recorded, and adds its own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from sudoku_interp.diagnosis.cases import LEARNED, Case, cases_of
+from sudoku_interp.diagnosis.components import (
+    accuracy_with_unrelated_donors,
+    choose_components,
+    confirm_components,
+    verdict_of,
+)
+from sudoku_interp.diagnosis.editing.repair import best_edit, why_not_repair
+from sudoku_interp.diagnosis.hypotheses import weigh_hypotheses
+from sudoku_interp.diagnosis.mistakes import first_mistakes
+from sudoku_interp.diagnosis.records import (
+    AttentionShift,
+    CaseRecord,
+    CircuitRecord,
+    EditRecord,
+    Hypothesis,
+    LayoutRecord,
+    Recovery,
+    Report,
+    RotationRecord,
+)
+from sudoku_interp.diagnosis.route import describe_route, in_turns
+from sudoku_interp.diagnosis.shift import attention_shift
+from sudoku_interp.diagnosis.sources import make_sources
+from sudoku_interp.engine.result import Result
+from sudoku_interp.engine.statistics import as_estimate, is_clear, mean_interval
+from sudoku_interp.methods.attention_explorer import explore
+from sudoku_interp.methods.attention_patterns import attention_patterns, figure_2
+from sudoku_interp.methods.cross_task_patching import patch_layouts, patch_naked_into_hidden
+from sudoku_interp.methods.evaluation import Evaluation, evaluate
+from sudoku_interp.methods.head_ablation import digit_rotation
+from sudoku_interp.methods.subnetwork_probing import trace_circuit
+from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.scoring import WITHIN
+from sudoku_interp.sudoku.grid import Grid
+from sudoku_interp.sudoku.puzzles import stack_grids
+from sudoku_interp.tasks.twins import NoTwinsError
+
+T = TypeVar("T")
+#: Twins in a sweep, and problems in a test set.
+USUAL_TWINS, _PROBLEMS = 32, 2000
+_EDIT = "an edit of the weights"
+_NAKED, _LAYOUTS = "patching from a Naked Single", "patching between Naked Single layouts"
+
+
+class Study:
+    """One model's diagnosis, as far as it has got."""
+
+    def __init__(
+        self,
+        model: HookedSudokuTransformer,
+        puzzles: Sequence[Grid] | None,
+        n: int,
+        seed: int,
+        thorough: bool,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.model, self.puzzles, self.n, self.seed = model, puzzles, n, seed
+        self.thorough, self.progress, self.condition = thorough, progress, condition_of(model)
+        sources, source = make_sources(puzzles, seed), model.provenance
+        self.choose, self.confirm = sources.choose, sources.confirm
+        self.results: dict[str, Result] = {}
+        #: Worst first. `falling` has those whose accuracy falls, in a model that has learned.
+        self.cases: dict[Case, CaseRecord] = {}
+        self.falling: list[Case] = []
+        self.report = Report(
+            finding=[],
+            verdict="",
+            model={
+                "name": str(source or "a model with no training record"),
+                "condition": self.condition.name,
+                "seed": source.seed if source else None,
+                "recipe": source.recipe.get("name") if source else None,
+                "updates": source.updates if source else None,
+                "split": self.condition.split.kind,
+                "held_out": str(self.condition.split),
+            },
+            puzzles={
+                "given": None if puzzles is None else len(stack_grids(puzzles)),
+                "use": sources.description,
+                "sample_seed": seed,
+                "n_twins": n,
+            },
+            accuracy={},
+            cases=[],
+            layouts=None,
+            rotation=None,
+            circuit=None,
+            edit=None,
+            skipped=[],
+        )
+
+    @property
+    def worst(self) -> Case | None:
+        return next(iter(self.cases), None)
+
+    @property
+    def has_learned(self) -> bool:
+        return self.report["accuracy"].get(WITHIN, {}).get("whole_sequence", 0) >= LEARNED
+
+    def evaluate(self, model: HookedSudokuTransformer) -> Evaluation:
+        n = _PROBLEMS * min(self.n, USUAL_TWINS) // USUAL_TWINS
+        return evaluate(model, self.puzzles, n=n, sample_seed=self.seed)
+
+    def skip(self, name: str, reason: str) -> None:
+        self.report["skipped"].append({"probe": name, "reason": reason})
+
+    def attempt(self, name: str, work: Callable[..., T], *arguments: Any) -> T | None:
+        """Return `work(self, *arguments)`, or None if these puzzles or this model cannot serve."""
+        self.progress(name)
+        try:
+            return work(self, *arguments)
+        except NoTwinsError as error:
+            self.skip(name, str(error).rstrip("."))
+            return None
+
+
+def measure_accuracy(study: Study) -> None:
+    study.progress("accuracy")
+    study.results["accuracy"] = evaluation = study.evaluate(study.model)
+    study.report["accuracy"] = evaluation.scores
+    found = [
+        (c, record)
+        for c in cases_of(study.condition.split)
+        if (record := c.accuracy(evaluation.scores))
+    ]
+    study.cases = dict(sorted(found, key=lambda pair: pair[1]["whole_sequence"]["value"]))
+    study.report["cases"] = list(study.cases.values())
+    study.falling = [
+        c for c, record in study.cases.items() if study.has_learned and record["falls"]
+    ]
+
+
+def count_mistakes(study: Study) -> None:
+    for case in study.falling:
+        problems = case.problems(study.confirm, 10 * study.n, study.condition.stepwise)
+        study.cases[case]["mistakes"] = (
+            first_mistakes(study.model, problems) if len(problems) else None
+        )
+
+
+def compare_attention(study: Study) -> None:
+    study.attempt("attention on twins", _pictures)
+    for case in study.falling or list(study.cases)[:1] if study.condition.stepwise else []:
+        study.cases[case]["attention"] = study.attempt(f"attention for {case.name}", _shift, case)
+
+
+def _pictures(study: Study) -> None:
+    model, results, worst = study.model, study.results, study.worst
+    if not study.condition.stepwise:
+        problems = study.confirm.problems(4 * study.n, None, steps=False)
+        results["figure-2"], results["explorer"] = (
+            figure_2(model, problems[0]),
+            explore(model, problems[0]),
+        )
+        results["attention"] = attention_patterns(model, problems)
+        return
+    if worst is None:
+        twins, shown = study.confirm.twins(4 * study.n, None, None), 0
+        results["attention"] = attention_patterns(model, twins)
+    else:
+        twins, within = worst.twins(study.confirm, 4 * study.n, None)
+        results["attention"] = trained = attention_patterns(model, in_turns(within))
+        results["attention-held-out"] = held_out = attention_patterns(model, twins)
+        lost = trained.on_blockers(trained.blocker_layer) - held_out.on_blockers(
+            trained.blocker_layer
+        )
+        shown = int(np.argsort(lost)[int(0.9 * len(lost))]) if worst.digit else 0
+    results["figure-2"], results["explorer"] = (
+        figure_2(model, twins[shown]),
+        explore(model, twins.blocked[shown]),
+    )
+
+
+def _shift(study: Study, case: Case) -> AttentionShift:
+    sides = (
+        case.twins(study.choose, 2 * study.n, None),
+        case.twins(study.confirm, 4 * study.n, None),
+    )
+    return attention_shift(study.model, *sides)
+
+
+def patch_from_naked_singles(study: Study) -> None:
+    if study.worst and study.condition.has_subtasks and study.condition.stepwise:
+        for case in study.falling or [study.worst]:
+            study.cases[case]["repair"] = study.attempt(
+                f"{_NAKED} for {case.name}", _recovery, case
+            )
+        study.report["layouts"] = study.attempt(_LAYOUTS, _layouts, study.worst)
+        return
+    reason = "there are no held-out problems, so no gap to recover"
+    if not study.condition.has_subtasks:
+        reason = "this model was never trained on Naked Singles"
+    elif not study.condition.stepwise:
+        reason = "a direct answer has no lines to patch"
+    for name in (_NAKED, _LAYOUTS):
+        study.skip(name, reason)
+
+
+def _recovery(study: Study, case: Case) -> Recovery | None:
+    model, (twins, within) = study.model, case.twins(study.choose, study.n, 1)
+    study.results[case.sweep] = sweep = patch_naked_into_hidden(model, twins, reference=within)
+    if case not in study.falling:
+        return None
+    if sweep.gap[0].mean() < 0 or not is_clear(sweep.gap[0], sweep.puzzles):
+        return {"gap": as_estimate(mean_interval(sweep.gap[0], sweep.puzzles)), "recovery": None}
+    rng, chosen = np.random.default_rng((study.seed, 12)), choose_components(model, sweep, twins)
+    first, every = (case.twins(study.confirm, 3 * study.n, line) for line in (1, None))
+    record = confirm_components(model, chosen, sweep, first, every, rng)
+    problems = case.problems(study.confirm, 10 * study.n)
+    record["with_strangers"] = accuracy_with_unrelated_donors(model, chosen, problems, rng)
+    return record
+
+
+def _layouts(study: Study, case: Case) -> list[LayoutRecord]:
+    twins, within = case.twins(study.choose, max(2, study.n // 2), 1)
+    records = []
+    for name, side in (("within", within[0]), ("held-out", twins)):
+        study.results[f"layouts-{name}"] = sweep = patch_layouts(study.model, side)
+        frame = sweep.to_frame()
+        frame = frame[(frame["direction"] == sweep.directions[0]) & (frame["kind"] != "resid_pre")]
+        best = frame.dropna(subset="repair").nlargest(3, "repair")
+        rows = best[["site", "repair", "repair_low", "repair_high"]].to_numpy()
+        records.append(
+            LayoutRecord(
+                twins=f"digit {side.blocked.digits[0]}" if case.digit else name,
+                held_out=name == "held-out",
+                n=len(sweep.puzzles),
+                direction=sweep.directions[0],
+                trained_layout=as_estimate(mean_interval(sweep.donor[0], sweep.puzzles)),
+                other_layout=as_estimate(mean_interval(sweep.recipient[0], sweep.puzzles)),
+                best=[{"name": row[0], "recovery": as_estimate(row[1:])} for row in rows],
+            )
+        )
+    return records
+
+
+def ablate_heads(study: Study) -> None:
+    study.report["rotation"] = study.attempt("digit rotation", _rotation)
+
+
+def _rotation(study: Study) -> RotationRecord:
+    problems = study.confirm.problems(study.n + study.n // 2, None, study.condition.stepwise)
+    if len(problems) < 2:
+        raise NoTwinsError("these grids hold fewer than two Hidden Single questions.")
+    study.results["rotation"] = result = digit_rotation(study.model, problems, seed=study.seed)
+    ablated = result.ablated_correct.mean(axis=-1).round(4).tolist()
+    return {
+        "n": len(result.puzzles),
+        "accuracy_by_digit": result.correct.mean(axis=-1).tolist(),
+        "ablated_accuracy": dict(zip(result.ablations, ablated, strict=True)),
+    }
+
+
+def weigh_explanations(study: Study) -> None:
+    for case in study.falling if study.condition.stepwise and study.condition.has_subtasks else []:
+        if case.digit:
+            name = f"the four hypotheses for {case.name}"
+            study.cases[case]["hypotheses"] = study.attempt(name, _hypotheses, case, case.digit)
+
+
+def _hypotheses(study: Study, case: Case, digit: int) -> list[Hypothesis]:
+    twins, fresh = (
+        study.choose.twins(max(2, study.n // 2), None, None),
+        study.confirm.twins(2 * study.n, None, None),
+    )
+    study.results[case.hypotheses] = result = weigh_hypotheses(study.model, twins, fresh, digit)
+    return result.rows
+
+
+def find_circuit(study: Study) -> None:
+    if study.falling and study.condition.stepwise:
+        study.report["circuit"] = study.attempt("the circuit", _circuit, study.falling[0])
+
+
+def _circuit(study: Study, case: Case) -> CircuitRecord:
+    _, within = case.twins(study.choose, study.n * (2 if study.thorough else 1), None)
+    held_out, fresh = case.twins(study.confirm, study.n, None)
+    twins, steps = in_turns(within), 150 if study.thorough else min(50, 4 * study.n)
+    if min(len(twins), len(held_out)) < 2:
+        raise NoTwinsError("these grids hold fewer than two twins.")
+    circuit = trace_circuit(study.model, twins, in_turns(fresh), steps=steps, seed=study.seed)
+    study.results["circuit"] = circuit
+    return describe_route(study.model, circuit, case.name, in_turns(fresh), held_out)
+
+
+def edit_weights(study: Study) -> None:
+    n = 256 if study.thorough else min(96, 8 * study.n)
+    if study.falling and (reason := why_not_repair(study.model, n)):
+        study.skip(_EDIT, reason)
+    elif study.falling:
+        study.report["edit"] = study.attempt(_EDIT, _edit, n)
+
+
+def _edit(study: Study, n: int) -> EditRecord:
+    edited = best_edit(study.model, range(study.model.cfg.n_layers), n, study.seed)
+    if edited is None or edited.provenance is None:
+        return {"edits": [], "accuracy": study.report["accuracy"]}
+    return {"edits": edited.provenance.edits, "accuracy": study.evaluate(edited).scores}
+
+
+def reach_verdict(study: Study) -> None:
+    records, report = list(study.cases.values()), study.report
+    falling = [record for record in records if record["falls"]]
+    if WITHIN in report["accuracy"] and not study.has_learned:
+        report["verdict"] = "not learned"
+    elif not cases_of(study.condition.split):
+        report["verdict"] = "nothing held out"
+    elif not falling:
+        is_open = not records or any(record["too_few_problems"] for record in records)
+        report["verdict"] = "inconclusive" if is_open else "no failure"
+    else:
+        for record in falling:
+            recovery, mistakes = record.get("repair"), record.get("mistakes")
+            is_elsewhere = mistakes and mistakes["mostly_elsewhere"]
+            record["verdict"] = (
+                verdict_of(recovery) if recovery and not is_elsewhere else "not localised"
+            )
+        verdicts = {record["verdict"] for record in falling}
+        report["verdict"] = verdicts.pop() if len(verdicts) == 1 else "mixed"
+
+
+STEPS = (
+    measure_accuracy,
+    count_mistakes,
+    compare_attention,
+    patch_from_naked_singles,
+    ablate_heads,
+    weigh_explanations,
+    find_circuit,
+    edit_weights,
+    reach_verdict,
+)

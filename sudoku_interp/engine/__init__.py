@@ -1,0 +1,1 @@
+"""Sites, interventions, and the one runner that every method uses."""

@@ -1,0 +1,141 @@
+"""Edits to activations, and which tokens each one can reach."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from sudoku_interp.engine.sites import EMBEDDING_KINDS, KEY_KINDS, Site
+from sudoku_interp.model.devices import send
+from sudoku_interp.sudoku.geometry import N_CELLS
+
+Flags = Bool[np.ndarray, "layer variant pos"]
+
+
+def position_first(kind: str, value: Tensor) -> Tensor:
+    """Return a pattern as [batch, query, head, key], like the other heads' values, or undo that."""
+    return value.transpose(1, 2) if kind in KEY_KINDS else value
+
+
+@dataclass(frozen=True)
+class Edit:
+    """An intervention on one batch: put `value` into a site at the tokens in `where`.
+
+    Values have the whole activation's axes, with positions first. The masks stay on the host, so
+    that planning a sweep never waits for the device.
+    """
+
+    site: Site
+    where: Bool[np.ndarray, "#batch pos"]
+    value: Any = None
+    #: The tokens at which `value` is not what the unedited run has already.
+    differs: Bool[np.ndarray, "#batch pos"] | bool = True
+    #: Whether `value` is added to the activation.
+    adds: bool = False
+    #: Whether it may be a pattern with weight on masked keys, which a packed pass leaves out.
+    looks_ahead: bool = False
+    #: Computes the value from the activation, in place of a fixed one.
+    change: Callable[[Tensor], Tensor] | None = None
+
+    @property
+    def is_plain_copy(self) -> bool:
+        return not (self.adds or self.change or self.site.spans) and self.site.neuron is None
+
+    def blended(self, old: Tensor, value: Tensor) -> Tensor:
+        """Return what the activation becomes at an edited token and head."""
+        return self.site.blend(old, old + value if self.adds else value)
+
+    def apply(self, activation: Tensor) -> Tensor:
+        """Return the edited activation of whole sequences."""
+        kind, length = self.site.kind, self.where.shape[1]
+        whole = position_first(kind, activation)
+        # A reply can outrun its format, and the edit knows nothing of the later tokens.
+        known = (slice(None), slice(length), ..., slice(length if kind in KEY_KINDS else None))
+        old = whole[known]
+        new = self.blended(old, self.change(old) if self.change else self.value)
+        where = send(self.mask(old.shape[2] if old.ndim == 4 else None), old.device)
+        edited = torch.where(where & ~old.isneginf() if kind == "attn_scores" else where, new, old)
+        if edited.shape != whole.shape:
+            edited, part = whole.clone(), edited
+            edited[known] = part
+        return position_first(kind, edited)
+
+    def mask(self, n_heads: int | None) -> Bool[np.ndarray, "#batch pos *head 1"]:
+        if n_heads is None:
+            return self.where[..., None]
+        return (self.where[..., None] & self.heads(n_heads))[..., None]
+
+    def heads(self, n_heads: int) -> Bool[np.ndarray, "head"]:
+        return (np.arange(n_heads) == self.site.head) | (self.site.head is None)
+
+
+#: Edits that are made together, in one rerun.
+Variant = Sequence[Edit]
+
+
+def is_packable(variant: Variant) -> bool:
+    """Return whether a packed pass can make these edits, which it may take in another order."""
+    copied: dict[str, set[int | None]] = {}
+    for edit in variant:
+        if edit.change or edit.site.kind in (*EMBEDDING_KINDS, "attn_scores") or edit.looks_ahead:
+            return False
+        copied.setdefault(edit.site.hook, set()).add(id(edit.value) if edit.is_plain_copy else None)
+    return all(len(sources) == 1 for sources in copied.values())
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What each variant has to recompute in each layer."""
+
+    #: The stream enters the layer changed.
+    moved: Flags
+    #: The key or the value is new.
+    keys: Flags
+    #: The layer's output is changed, and something reads it.
+    queries: Flags
+    rows: Bool[np.ndarray, "variant batch"]
+
+    @classmethod
+    def of(
+        cls,
+        variants: Sequence[Variant],
+        n_layers: int,
+        batch: int,
+        is_read: Bool[np.ndarray, "pos"],
+    ) -> Self:
+        moved, keys, queries = np.zeros((3, n_layers, len(variants), len(is_read)), dtype=bool)
+        rows = np.zeros((len(variants), batch), dtype=bool)
+        starts = {"resid_pre": moved, "k": keys, "v": keys}
+        for index, variant in enumerate(variants):
+            for edit in variant:
+                changes = edit.where & edit.differs
+                starts.get(edit.site.kind, queries)[edit.site.layer, index] |= changes.any(axis=0)
+                rows[index] |= changes.any(axis=1)
+        for layer in range(n_layers):
+            if layer:
+                moved[layer] |= queries[layer - 1]
+            keys[layer] |= moved[layer]
+            queries[layer] |= np.logical_or.accumulate(keys[layer], axis=1)
+            queries[layer] |= keys[layer, :, :N_CELLS].any(axis=1, keepdims=True)
+        queries[-1] &= is_read
+        # A variant that reaches no read-out needs no work at all.
+        live = queries[-1].any(axis=1, keepdims=True)
+        return cls(moved & live, keys & live, queries & live, rows & live)
+
+    def __getitem__(self, at: slice) -> Self:
+        return type(self)(self.moved[:, at], self.keys[:, at], self.queries[:, at], self.rows[at])
+
+    def packs(self, tokens: int, most: int) -> Iterator[slice]:
+        """Yield runs of at most `most` variants, each of which recomputes at most `tokens` a layer."""
+        sizes = (self.keys | self.queries).sum(axis=2).T
+        start, total = 0, np.zeros(len(self.keys), dtype=int)
+        for index, size in enumerate(sizes):
+            if index > start and ((total + size).max() > tokens or index - start == most):
+                yield slice(start, index)
+                start, total = index, np.zeros_like(total)
+            total = total + size
+        yield slice(start, len(sizes))

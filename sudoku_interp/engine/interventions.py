@@ -1,0 +1,314 @@
+"""Interventions as values: a site, and what to do there."""
+
+from collections.abc import Callable, Iterable
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from sudoku_interp.engine.edits import Edit, position_first
+from sudoku_interp.engine.runner import Run, in_batches
+from sudoku_interp.engine.sites import Site
+from sudoku_interp.errors import InputError, check_int, check_type
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.generation import Steps
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.hooks import Change
+from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.sudoku.puzzles import Puzzles, puzzle_ids
+from sudoku_interp.tasks.batch import AnyProblems, Problems
+from sudoku_interp.tasks.formats import LINE_ROLES
+from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.subjects import Subjects
+
+Mask = Bool[np.ndarray, "batch pos"]
+
+
+class Scene:
+    """The model and all the problems of one call, with whatever its interventions can share."""
+
+    def __init__(self, model: HookedSudokuTransformer, pairs: Pairs) -> None:
+        self.model, self.pairs = model, pairs
+        self.length = pairs.tokens(model.cfg.new_words).shape[1]
+        self._for_the_call: dict[Any, Any] = {}
+        self._for_the_batch: tuple[Run | None, dict[Any, Any]] = None, {}
+
+    def once(self, key: Any, make: Callable[[], Any], run: Run | None = None) -> Any:
+        """Return `make()`, computed once for the whole call, or once for each run."""
+        if run is not None and self._for_the_batch[0] is not run:
+            self._for_the_batch = run, {}
+        known = self._for_the_call if run is None else self._for_the_batch[1]
+        if key not in known:
+            known[key] = make()
+        return known[key]
+
+    def token_axis(self, role: str) -> tuple[int, ...]:
+        """Return the most tokens that have a role, or nothing if it is one in every problem."""
+        counts = self.once(role, lambda: self.pairs.tokens_with(role).sum(axis=1))
+        return () if (counts == 1).all() else (int(counts.max()),)
+
+    def like(self, site: Site) -> Tensor:
+        """Return zeros with the shape of the site's whole activation at one token."""
+        return self.model.W_U.new_zeros(site.shape(self.model, self.length))
+
+    def gather(self, site: Site, where: Mask, whole: Tensor) -> Float[Tensor, "batch ..."]:
+        """Return the site's own values at its tokens, with NaN where a problem has fewer."""
+        axis = self.token_axis(site.role)
+        order = np.argsort(~where, axis=1, kind="stable")[:, : axis[0] if axis else 1]
+        rows = np.arange(len(where))[:, None]
+        found = site.narrow(whole[send(rows, whole.device), send(order, whole.device)])
+        found[send(~where[rows, order], whole.device)] = torch.nan
+        return found if axis else found[:, 0]
+
+    def scatter(self, site: Site, where: Mask, values: Tensor) -> Float[Tensor, "batch pos ..."]:
+        """Undo `gather`. What stands at tokens without the role means nothing."""
+        values = values if self.token_axis(site.role) else values[:, None]
+        rows, rank = np.arange(len(where))[:, None], (where.cumsum(axis=1) - 1).clip(min=0)
+        return site.widen(
+            values[send(rows, values.device), send(rank, values.device)], self.like(site)
+        )
+
+
+class Intervention:
+    """Replace a site's activation with `function` of it.
+
+    The function gets a batch of problems at a time, laid out as `activations` returns them, and
+    returns a tensor of the same shape. Attention scores that the model masks stay masked.
+    """
+
+    _sees_every_token = True
+
+    def __init__(self, site: Site, function: Callable[[Tensor], Tensor]) -> None:
+        check_type("an intervention's site", site, Site)
+        if not callable(function):
+            raise InputError(f"an Intervention takes a function, not {function!r}. See Replace.")
+        self.site, self.function = site, function
+
+    @property
+    def action(self) -> str:
+        """What a table calls it."""
+        return (
+            type(self).__name__.lower()
+            if type(self) is not Intervention
+            else getattr(self.function, "__name__", "function")
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self.action} {self.site}>"
+
+    def _edit(self, scene: Scene, run: Run, at: slice) -> Edit:
+        """Return the edit for one run, whose problems are `scene.pairs[at]`."""
+        where = run.where(self.site.role)
+
+        def change(old: Tensor) -> Tensor:
+            given = scene.gather(self.site, where, old)
+            shape, new = given.shape, self.function(given)
+            if not isinstance(new, Tensor) or new.shape != shape:
+                found = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
+                raise InputError(
+                    f"the function at {self.site} must return a tensor of shape {list(shape)}, not {found}."
+                )
+            return scene.scatter(self.site, where, new.to(old))
+
+        return Edit(self.site, where, change=change)
+
+    def _at(self, role: str) -> Self:
+        moved = copy(self)
+        moved.site = replace(self.site, role=role)
+        return moved
+
+    def _while_writing(self, model: HookedSudokuTransformer, problems: Problems) -> Steps:
+        """A line's role means every line. A cell's role follows the line that is being written."""
+        form, role = problems.format, self.site.role
+        lines = range(1, max(1, form.lines) + 1)
+        scenes = [Scene(model, Pairs(problems, problems, line)) for line in lines]
+        is_in_lines = role in LINE_ROLES and form.lines
+        each = [self._at(f"line{line}.{role}") for line in lines] if is_in_lines else [self]
+        self.site.check(model)
+        if not any(scene.pairs.tokens_with(role).any() for scene in scenes):
+            scenes[0].pairs.check_role(role, needs_donor=False)
+        starts, made = form.line_positions("row_word")[1:], {}  # type: ignore[var-annotated]
+
+        def steps(at: slice, position: int) -> Iterable[tuple[str, Change]]:
+            # The token that is read is the one before `position`.
+            scene = scenes[0 if is_in_lines else int((starts < position).sum())]
+            if (key := (at.start, id(scene))) not in made:
+                run = Run(model, scene.pairs[at], whole=True)
+                made.clear()
+                made[key] = [
+                    one._edit(scene, run, at) for one in each if run.where(one.site.role).any()
+                ]
+            return [(edit.site.hook, edit.apply) for edit in made[key]]
+
+        return steps
+
+
+class _Fixed(Intervention):
+    """An intervention whose new values do not depend on the old ones."""
+
+    def __init__(self, site: Site) -> None:
+        check_type("an intervention's site", site, Site)
+        self.site = site
+
+    def _values(self, scene: Scene, run: Run, at: slice) -> Float[Tensor, "#batch pos ..."]:
+        raise NotImplementedError
+
+    def _edit(self, scene: Scene, run: Run, at: slice) -> Edit:
+        return Edit(self.site, run.where(self.site.role), self._values(scene, run, at))
+
+
+class Zero(_Fixed):
+    """Zero ablation: set the site's activation to zero."""
+
+    _sees_every_token = False
+
+    def _values(self, scene: Scene, run: Run, at: slice) -> Tensor:
+        shape = self.site.shape(scene.model, run.length)
+        return scene.once(shape, lambda: scene.model.W_U.new_zeros(1, run.length, *shape), run)
+
+
+class Replace(_Fixed):
+    """Put `values` in place of the site's activation.
+
+    They are one value for every token, one for each problem, or laid out as `activations` returns
+    them. A site's own shape decides which: [d_model] is one value for the residual stream.
+    """
+
+    def __init__(self, site: Site, values: Any) -> None:
+        super().__init__(site)
+        try:
+            self.values = torch.as_tensor(values).detach().clone()
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"values must be a tensor, an array or a number, not {values!r:.60}."
+            ) from None
+
+    def _values(self, scene: Scene, run: Run, at: slice) -> Tensor:
+        site, like, values = self.site, scene.like(self.site), self.values
+        own, tokens, n = site.narrow(like).shape, scene.token_axis(site.role), len(scene.pairs)
+        leads = dict.fromkeys([(), (1,), (n,), (1, *tokens), (n, *tokens)])
+        lead = values.shape[: max(0, values.ndim - len(own))]
+        if lead not in leads or (values.ndim and values.shape[len(lead) :] != own):
+            shapes = " or ".join(
+                str([*each, *own]) for each in dict.fromkeys([(), (n,), (n, *tokens)])
+            )
+            raise InputError(f"{self} needs values of shape {shapes}; got {list(values.shape)}.")
+        values = (values[at] if lead[:1] == (n,) else values).to(like)
+        values = values[:, None] if tokens and len(lead) == 1 else values
+        where = run.where(site.role)
+        laid_out = scene.scatter(site, where, values.expand(len(where), *tokens, *own))
+        if laid_out[send(where, like.device)].isnan().any():
+            raise InputError(f"{self} would put NaN at a token.")
+        return laid_out
+
+    def _edit(self, scene: Scene, run: Run, at: slice) -> Edit:
+        return replace(super()._edit(scene, run, at), looks_ahead=self.site.kind == "pattern")
+
+
+class Add(Replace):
+    """Steering: add `vector` to the site's activation. It takes the shapes that `Replace` does."""
+
+    def __init__(self, site: Site, vector: Any) -> None:
+        super().__init__(site, vector)
+
+    def _edit(self, scene: Scene, run: Run, at: slice) -> Edit:
+        return replace(super()._edit(scene, run, at), adds=True)
+
+
+class _FromOthers(_Fixed):
+    _sees_every_token = False
+
+    def __init__(self, site: Site, problems: AnyProblems | None = None) -> None:
+        super().__init__(site)
+        self.problems = None if problems is None else Subjects.of(problems).pairs
+        self._source_key = id(problems), problems
+
+    def _source(self, scene: Scene) -> Pairs:
+        if self.problems is None:
+            return scene.pairs
+        formats = {
+            getattr(pairs.recipient, "format", None) for pairs in (self.problems, scene.pairs)
+        }
+        if len(formats - {None}) > 1 or Scene(scene.model, self.problems).length < scene.length:
+            raise InputError(
+                f"{self} takes each position from problems of the same format, but got {formats}. "
+                "To match tokens by role across formats, use patch."
+            )
+        return self.problems
+
+    def _activations(self, scene: Scene, pairs: Pairs, length: int) -> Tensor:
+        last = np.full((len(pairs), 1), length - 1)
+        value = Run(scene.model, pairs, read=last).forward((), [self.site.hook])[1][self.site.hook]
+        return position_first(self.site.kind, value)[
+            :, :length, ..., : self.site.shape(scene.model, length)[-1]
+        ]
+
+
+class Mean(_FromOthers):
+    """Mean ablation: give each token the mean activation at its position.
+
+    The mean is over `problems`, or else over all the problems that are being run.
+    """
+
+    def _values(self, scene: Scene, run: Run, at: slice) -> Tensor:
+        def mean() -> Tensor:
+            source = self._source(scene)
+            if self.problems is None and len(source) < 2:
+                raise InputError(
+                    "one problem is its own mean. Give Mean other problems to average."
+                )
+
+            def total(some: slice) -> list[Tensor]:
+                return [
+                    self._activations(scene, source[some], scene.length)
+                    .float()
+                    .sum(0, keepdim=True)
+                ]
+
+            (summed,) = in_batches(scene.model, len(source), total, summed=True)
+            return (summed / len(source)).to(scene.model.W_U)
+
+        key = "mean", self.site.hook, self._source_key[0]
+        whole, width = scene.once(key, mean), self.site.shape(scene.model, run.length)[-1]
+        return scene.once(key, lambda: whole[:, : run.length, ..., :width], run)
+
+
+class Resample(_FromOthers):
+    """Resample ablation: give each token the activation at its position in another problem.
+
+    That problem is drawn by `seed`, from `problems` or else from those that are being run. It is
+    always on another puzzle.
+    """
+
+    def __init__(self, site: Site, problems: AnyProblems | None = None, *, seed: int = 0) -> None:
+        super().__init__(site, problems)
+        self.seed = check_int("the seed", seed, 0)
+
+    def _values(self, scene: Scene, run: Run, at: slice) -> Tensor:
+        def draw() -> Pairs:
+            source, words = self._source(scene), scene.model.cfg.new_words
+            grids = np.concatenate(
+                [each.tokens(words)[:, :N_CELLS] for each in (scene.pairs, source)]
+            )
+            own, theirs = np.split(puzzle_ids(grids), [len(scene.pairs)])
+            return source[on_other_puzzles(own, theirs, np.random.default_rng(self.seed))]
+
+        key = "resample", self._source_key[0], self.seed
+        others = scene.once(key, draw)
+        return scene.once(
+            (*key, self.site.hook), lambda: self._activations(scene, others[at], run.length), run
+        )
+
+
+def on_other_puzzles(own: Puzzles, theirs: Puzzles, rng: np.random.Generator) -> np.ndarray:
+    """Return, for each of the puzzles `own`, a random index into `theirs` with another puzzle."""
+    if len(np.unique(theirs)) == 1 and (own == theirs[0]).any():
+        raise InputError("resample ablation needs problems on at least two puzzles.")
+    chosen = rng.integers(len(theirs), size=len(own))
+    while (same := theirs[chosen] == own).any():
+        chosen[same] = rng.integers(len(theirs), size=same.sum())
+    return chosen

@@ -1,0 +1,84 @@
+"""What every method returns: labelled data that draws itself, saves and loads."""
+
+from dataclasses import dataclass, fields
+from importlib import import_module
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from sudoku_interp.errors import InputError
+from sudoku_interp.plotting.style import figure_html
+from sudoku_interp.registry import Registry
+from sudoku_interp.storage.files import PathLike, read_arrays, refuse_overwrite, write_arrays
+
+_USERS: Registry[Any] = Registry("result")
+
+
+class Result:
+    """A subclass is a dataclass whose fields are arrays or JSON values. It defines `to_frame`.
+
+    Its name and its fields' names are stored in its files, so your own must be registered.
+    """
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return the result as a table."""
+        raise NotImplementedError
+
+    def plot(self) -> Figure:
+        """Return a figure of the result."""
+        raise NotImplementedError
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write one safetensors file, which `load` opens."""
+        refuse_overwrite(path, overwrite)
+        kind = type(self)
+        if "_name" not in vars(kind) and _built_in(kind.__name__) is not kind:
+            raise InputError(
+                f"{kind.__name__} is not registered, so its file could not be opened again. "
+                'Put @sudoku_interp.register("NAME") above the class.'
+            )
+        values = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+        values |= {k: v.detach().cpu().numpy() for k, v in values.items() if isinstance(v, Tensor)}
+        arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        plain = {name: value for name, value in values.items() if name not in arrays}
+        header = {"kind": vars(kind).get("_name", kind.__name__), "fields": plain}
+        write_arrays(path, "result", header, arrays)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Return the result that a file holds."""
+        header, arrays = read_arrays(path, "result")
+        try:
+            kind = _built_in(header["kind"]) or _USERS.find(header["kind"])
+            if not issubclass(kind, cls):
+                raise InputError(f"{path} holds a {kind.__name__}, not a {cls.__name__}.")
+            result: Self = kind(**header["fields"], **arrays)
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path} holds a damaged or unknown result ({error!r}).") from None
+        return result
+
+    @classmethod
+    def _register(cls, name: str) -> type[Self]:
+        if _built_in(name):
+            raise InputError(f"{name!r} is the name of a built-in result. Choose another.")
+        if "__dataclass_fields__" not in vars(cls):
+            dataclass(frozen=True, eq=False, repr=False)(cls)
+        cls._name = name  # type: ignore[attr-defined]
+        return _USERS.add(name, cls)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}\n{self.to_frame()}"
+
+    def _repr_html_(self) -> str:
+        if type(self).plot is Result.plot:
+            return self.to_frame().to_html()
+        return figure_html(self.plot(), type(self).__name__)
+
+
+def _built_in(name: str) -> Any:
+    """Each of our results is a public name, and looking it up there imports its module."""
+    kind = getattr(import_module("sudoku_interp"), name, None)
+    return kind if isinstance(kind, type) and issubclass(kind, Result) else None

@@ -1,0 +1,225 @@
+"""The one runner: some problems, under some edits, read at some positions.
+
+It owns the batches, the memory budget, the device, the modes, and the choice between packed and
+plain passes. A method says only what to change and what to measure.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from sudoku_interp.engine.edits import Edit, Reach, Variant, is_packable, position_first
+from sudoku_interp.engine.packing import KEPT_KINDS, Pack
+from sudoku_interp.engine.sites import KEY_KINDS, Site, hook_name
+from sudoku_interp.errors import InputError
+from sudoku_interp.model.block import Rotation
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.fast_paths import needs_plain_passes, what_is_changed
+from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooks import changing, measuring
+from sudoku_interp.model.memory import PACK_VARIANTS, pack_tokens, pair_batches
+from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.tasks.formats import naked_single_format
+from sudoku_interp.tasks.pairs import Pairs
+
+ReadLogits = Float[Tensor, "batch read d_vocab"]
+
+
+class UnseenLayoutWarning(UserWarning):
+    """A model is measured on Naked Singles in a layout that it was not trained on."""
+
+
+def in_batches(
+    model: HookedSudokuTransformer,
+    n: int,
+    work: Callable[[slice], Sequence[Tensor]],
+    *,
+    cost: int = 1,
+    summed: bool = False,
+) -> list[Tensor]:
+    """Call `work` on batches of `n` items, and return each of its outputs whole, on the CPU.
+
+    An output has a row for each item, unless it is to be `summed` over the batches. One item needs
+    as much memory as `cost` pairs do.
+    """
+    found: list[Tensor] = []
+    with measuring(model):
+        for at in pair_batches(model, n, cost):
+            parts = [part.detach().cpu() for part in work(at)]
+            # Made once and filled in, so that no small tensor outlives a batch's large ones.
+            found = found or [p.new_zeros(p.shape if summed else (n, *p.shape[1:])) for p in parts]
+            for whole, part in zip(found, parts, strict=True):
+                whole[... if summed else at] += part
+    return found
+
+
+def as_numpy(values: Tensor) -> np.ndarray:
+    return (values.float() if values.is_floating_point() else values).numpy()
+
+
+class Run:
+    """One batch of recipients without any edit, kept so that edited runs can start from it.
+
+    `cache` holds the hooks in `keep`. `read` says where the logits are wanted, by default at each
+    read-out. Later tokens are left out, unless `whole` or the model's own code might notice.
+    """
+
+    def __init__(
+        self,
+        model: HookedSudokuTransformer,
+        pairs: Pairs,
+        keep: Iterable[str] = (),
+        *,
+        read: Int[np.ndarray, "batch read"] | None = None,
+        whole: bool = False,
+        ids: Int[Tensor, "1 text"] | None = None,
+    ) -> None:
+        _warn_of_unseen_layouts(model, pairs)
+        self.model, self.pairs, self._keep = model, pairs, set(keep)
+        self.read, tokens = (
+            pairs.readouts() if read is None else read,
+            pairs.tokens(model.cfg.new_words),
+        )
+        self._is_changed = what_is_changed(model) is not None
+        self.length = tokens.shape[1] if whole or self._is_changed else int(self.read.max()) + 1
+        self.tokens = send(model._checked_ids(tokens)[:, : self.length], model.device)
+        self._ids = None if ids is None else ids[:, : self.length - N_CELLS]
+        self._read, self._where = send(self.read, model.device), {}  # type: ignore[var-annotated]
+
+    def where(self, role: str) -> Bool[np.ndarray, "batch pos"]:
+        if role not in self._where:
+            self._where[role] = self.pairs.tokens_with(role)[:, : self.length]
+        return self._where[role]
+
+    def forward(
+        self, edits: Variant = (), keep: Iterable[str] = ()
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the logits at every position and the kept activations, from one plain pass."""
+        cache: dict[str, Tensor] = {}
+
+        def save(hook: str, value: Tensor) -> Tensor:
+            # A user's hook may change a value in place after we have seen it.
+            cache[hook] = value.clone() if self._is_changed else value
+            return cache[hook] if value.requires_grad else value
+
+        changes = [(edit.site.hook, edit.apply) for edit in edits]
+        with changing(self.model, [*changes, *((hook, partial(save, hook)) for hook in keep)]):
+            logits = self.model(self.tokens, *([] if self._ids is None else [self._ids]))
+        if not isinstance(logits, Tensor) or logits.shape[:2] != self.tokens.shape:
+            raise InputError("the model's forward must return logits for every position.")
+        return logits, cache
+
+    def at_read(self, logits: Float[Tensor, "batch pos d_vocab"]) -> ReadLogits:
+        return logits.take_along_dim(self._read[..., None], dim=1)
+
+    @cached_property
+    def _packs(self) -> bool:
+        return not needs_plain_passes(self.model)
+
+    @cached_property
+    def _unedited(self) -> tuple[Tensor, dict[str, Tensor]]:
+        layers = range(self.model.cfg.n_layers if self._packs else 0)
+        return self.forward((), self._keep | {hook_name(k, n) for k in KEPT_KINDS for n in layers})
+
+    @property
+    def cache(self) -> dict[str, Tensor]:
+        return self._unedited[1]
+
+    @cached_property
+    def logits(self) -> ReadLogits:
+        return self.at_read(self._unedited[0])
+
+    @cached_property
+    def rotate(self) -> Rotation:
+        """Turns queries or keys, as their hooks hold them, into what attention compares."""
+        return self.model.rotation(self.model.position_ids(self.tokens, self._ids))
+
+    def at(
+        self, hook: str, positions: Int[np.ndarray, "batch"], rotated: bool = False
+    ) -> Float[Tensor, "batch ..."]:
+        """Return a kept activation at one token of each problem. In a pattern, that is the query."""
+        value = position_first(hook.rpartition("hook_")[2], self.cache[hook])
+        value = self.rotate(value) if rotated else value
+        return value[torch.arange(len(value), device=value.device), send(positions, value.device)]
+
+    def patches(self, sites: Iterable[Site]) -> tuple[dict[Site, Edit], ReadLogits]:
+        """Return edits that give each site its donor's activation, and the donors' logits.
+
+        The sites' hooks must be kept. A donor's logits mean something only where it has the token.
+        """
+        sites, source = set(sites), self.pairs.source[:, : self.length]
+        kinds, donors = {site.hook: site.kind for site in sites}, self.pairs.reversed()
+        read = np.take_along_axis(source, self.read, axis=1).clip(min=0)
+        last = np.full((len(read), 1), source.max())
+        logits, cache = Run(self.model, donors, read=last).forward((), kinds)
+        index, values, differs = send(source, self.model.device), {}, {}
+        for hook, kind in kinds.items():
+            own = position_first(kind, self.cache[hook])
+            values[hook] = _aligned(kind, cache.pop(hook), index, own)
+            differs[hook] = (values[hook] != own).flatten(2).any(dim=2).cpu().numpy()
+        masks = {role: self.where(role) & (source >= 0) for role in {site.role for site in sites}}
+        edits = {s: Edit(s, masks[s.role], values[s.hook], differs[s.hook]) for s in sites}
+        return edits, logits.take_along_dim(send(read, logits.device)[..., None], dim=1)
+
+    def rerun(
+        self, variants: Sequence[Variant]
+    ) -> Iterator[Float[Tensor, "variant batch read d_vocab"]]:
+        """Yield the logits under each variant's edits, in order, some variants at a time."""
+        for packable, group in groupby(variants, lambda each: self._packs and is_packable(each)):
+            if packable:
+                yield from self._packed(list(group))
+            else:
+                yield from (self.at_read(self.forward(variant)[0])[None] for variant in group)
+
+    def _packed(self, variants: list[Variant]) -> Iterator[Tensor]:
+        model, is_read = self.model, np.isin(np.arange(self.length), self.read)
+        ids = model.position_ids(self.tokens, self._ids)
+        bias = model.attention_bias(self.tokens[:, N_CELLS:], ids)
+        every_read = self._unedited[0][:, send(np.flatnonzero(is_read), model.device)]
+        rank = send((is_read.cumsum() - 1)[self.read], model.device)[None, ..., None]
+        reach = Reach.of(variants, model.cfg.n_layers, len(self.tokens), is_read)
+        for at in reach.packs(pack_tokens(model), PACK_VARIANTS):
+            some, count = reach[at], len(variants[at])
+            logits = every_read.repeat(1, count, 1)
+            if some.rows.any():
+                pack = Pack(model, self.cache, bias, ids, variants[at], some)
+                changed = (pack.rows, some.queries[-1][:, is_read])
+                rows, tokens = (send(np.flatnonzero(flags), model.device) for flags in changed)
+                logits[rows[:, None], tokens] = model.unembed(
+                    model.ln_final(pack.run(), fused=True)
+                )
+            yield logits.unflatten(1, (count, -1)).transpose(0, 1).take_along_dim(rank, dim=2)
+
+
+def _aligned(kind: str, donor: Tensor, source: Int[Tensor, "batch pos"], own: Tensor) -> Tensor:
+    """Return the donor's values, laid out at the recipient's positions."""
+    each, safe = torch.arange(len(source), device=source.device)[:, None], source.clamp(min=0)
+    value = position_first(kind, donor)[each, safe]
+    if kind not in KEY_KINDS:
+        return value
+    value, shared = value.take_along_dim(safe[:, None, None], dim=3), (source >= 0)[:, None, None]
+    if kind == "attn_scores":
+        return torch.where(shared, value, own)
+    value = value * shared
+    return value / value.sum(dim=3, keepdim=True).clamp(min=torch.finfo(value.dtype).tiny)
+
+
+def _warn_of_unseen_layouts(model: Any, pairs: Pairs) -> None:
+    condition = condition_of(model)
+    trained = naked_single_format(condition.naked_lines, condition.naked_layout)
+    for form in pairs.formats if model.provenance and condition.has_subtasks else ():
+        if form.rules is trained.rules and replace(form, lines=trained.lines) != trained:
+            warnings.warn(
+                f"this model was trained on {trained.layout} Naked Singles, and never saw "
+                f"{form.layout} ones. as_naked_singles({trained.layout!r}) gives its own layout.",
+                UnseenLayoutWarning,
+                stacklevel=1,
+            )

@@ -1,1 +1,0 @@
-"""The probes, and the diagnosis that is built from them."""

@@ -1,1 +1,0 @@
-"""`localise`: the three probes on one model, and what they add up to."""

@@ -1,0 +1,1 @@
+"""One file for each method, with its function, its result and its plot."""

@@ -1,0 +1,149 @@
+"""Attention knockout: stopping heads from attending to some tokens, or to any others."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from sudoku_interp.engine.edits import Edit
+from sudoku_interp.engine.interventions import Intervention, Scene
+from sudoku_interp.engine.measure import Sweep, as_groups, by_metric, measure
+from sudoku_interp.engine.metrics import Metric, metric_name
+from sudoku_interp.engine.runner import Run
+from sudoku_interp.engine.sites import KEY_KINDS, Site, make_sites
+from sudoku_interp.errors import InputError, check_choice, check_type, listed
+from sudoku_interp.methods.cross_task_patching import Reference, twin_gap
+from sudoku_interp.methods.patch_result import PatchResult
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.hooks import check_model
+from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.subjects import blocked_minus_free, both_twins
+from sudoku_interp.tasks.twins import Twins
+
+Roles = str | Sequence[str]
+
+
+class Knockout(Intervention):
+    """Hide the tokens with the roles in `targets` from a site's queries, or with `force`, the rest.
+
+    A query that would be left with nothing to see is left alone.
+    """
+
+    _sees_every_token = False
+
+    def __init__(self, site: Site, targets: Roles, force: bool = False) -> None:
+        self.site, self.targets, self.force = (
+            replace(site, kind="attn_scores"),
+            listed(targets),
+            force,
+        )
+
+    def _edit(self, scene: Scene, run: Run, at: slice) -> Edit:
+        chosen = np.any([run.where(target) for target in self.targets], axis=0)
+        hidden = send(chosen != self.force, scene.model.device)[:, None, None]
+
+        def change(scores: Float[Tensor, "batch query head key"]) -> Tensor:
+            masked = scores.masked_fill(hidden, -torch.inf)
+            return torch.where(masked.amax(dim=-1, keepdim=True).isneginf(), scores, masked)
+
+        return Edit(self.site, run.where(self.site.role), change=change)
+
+
+def _require_an_effect(
+    model: HookedSudokuTransformer, pairs: Pairs, role: str, to: Roles, force: bool
+) -> None:
+    tokens = model.to_tokens(pairs.recipient[:1])[:, : pairs.readout.max() + 1]
+    bias = model.attention_bias(tokens[:, N_CELLS:], model.position_ids(tokens))
+    visible, length = (bias[0] > -torch.inf).any(dim=0).cpu().numpy(), tokens.shape[1]
+    hidden = np.any([pairs.tokens_with(each)[:, :length] for each in listed(to)], axis=0) != force
+    if not (
+        pairs.tokens_with(role)[:, :length] & (hidden @ visible.T) & (~hidden @ visible.T)
+    ).any():
+        raise InputError(f"attention from {role} to {to} cannot be changed, or there is none.")
+
+
+def knocked_out(
+    model: HookedSudokuTransformer,
+    twins: Twins,
+    groups: Sequence[Sequence[Site]],
+    to: Roles,
+    force: bool = False,
+    metric: Metric | None = None,
+) -> Float[np.ndarray, "1+group n"]:
+    """Return the twin difference as it is, and then under the knockout of each group of heads."""
+    pairs = both_twins(twins)
+    asking = sorted({site.role for group in groups for site in group})
+    for role in (*listed(to), *asking):
+        pairs.check_role(role, needs_donor=False)
+    for role in asking:
+        _require_an_effect(model, pairs, role, to, force)
+    knockouts = [tuple(Knockout(site, to, force) for site in group) for group in groups]
+    return blocked_minus_free(measure(model, pairs, knockouts, by_metric(metric)))
+
+
+def _sweep(
+    model: HookedSudokuTransformer,
+    twins: Twins,
+    to: Roles,
+    heads: Site | Sweep | None,
+    gap: Float[np.ndarray, "n"] | None,
+    metric: Metric | None,
+) -> PatchResult:
+    check_model(model)
+    groups: Any = as_groups(make_sites(model, "readout", "pattern") if heads is None else heads)
+    for site in {site for group in groups for site in group}:
+        check_type("each head", site, Site)
+        check_choice("kind of site for attention", site.kind, KEY_KINDS)
+    values = knocked_out(model, twins, groups, to, gap is not None, metric)
+    plain, named = values[:1], " and ".join(listed(to))
+    full = -plain if gap is None else gap[None]
+    return PatchResult(
+        directions=[f"no attention to {named}" if gap is None else f"all attention to {named}"],
+        sites=[[site.fields() for site in group] for group in groups],
+        metric=metric_name(metric, of_twins=True),
+        recipient=plain,
+        donor=plain + full,
+        gap=full,
+        effect=(values[1:] - plain)[None],
+        leakage=None,
+        puzzles=twins.puzzles,
+        notes=[],
+    )
+
+
+def knock_out(
+    model: HookedSudokuTransformer,
+    twins: Twins,
+    to: Roles,
+    heads: Site | Sweep | None = None,
+    *,
+    metric: Metric | None = None,
+) -> PatchResult:
+    """Return the effect of stopping each head in turn from attending to the roles in `to`.
+
+    `heads` are "pattern" sites, by default every head at the read-out; a list within it acts as
+    one. `recovery` is the share of the twin difference that is lost.
+    """
+    return _sweep(model, twins, to, heads, None, metric)
+
+
+def force_attention(
+    model: HookedSudokuTransformer,
+    twins: Twins,
+    to: Roles,
+    heads: Site | Sweep | None = None,
+    *,
+    reference: Reference = None,
+    metric: Metric | None = None,
+) -> PatchResult:
+    """Return the effect of letting each head in turn attend only to the roles in `to`.
+
+    `recovery` is a share of the gap to `reference`, which by default is the trained digits.
+    """
+    return _sweep(model, twins, to, heads, twin_gap(model, twins, reference, metric), metric)

@@ -1,0 +1,342 @@
+"""Where each head looks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from einops import einsum
+from jaxtyping import Float, Int
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from sudoku_interp.engine import statistics
+from sudoku_interp.engine.metrics import logit_difference
+from sudoku_interp.engine.result import Result
+from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.sites import hook_name
+from sudoku_interp.errors import InputError, check_int
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooks import check_model
+from sudoku_interp.plotting import style
+from sudoku_interp.plotting.board import add_legend, draw_board
+from sudoku_interp.plotting.widgets import Widget, attention_widget
+from sudoku_interp.sudoku.geometry import (
+    BOX_COLUMNS,
+    BOX_ROWS,
+    COLUMN_OF,
+    DIGITS,
+    N_CELLS,
+    ROW_OF,
+    SIZE,
+)
+from sudoku_interp.sudoku.puzzles import puzzle_ids
+from sudoku_interp.tasks import roles
+from sudoku_interp.tasks.batch import AnyProblems, Problem, Problems
+from sudoku_interp.tasks.formats import LINE_ROLES
+from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.roles import CELL_ROLES, Line
+from sudoku_interp.tasks.twins import Twins
+from sudoku_interp.tasks.vocabulary import token_labels
+
+#: Whole patterns are large, so only this many problems keep theirs for circuitsvis.
+KEPT_PATTERNS = 6
+_QUERIED = CELL_ROLES.index("queried_cell")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AttentionResult(Result):
+    #: The role of the tokens that attend.
+    role: str
+    #: Their attention to every token, averaged where the role has several.
+    weights: Float[np.ndarray, "n layer head key"]
+    tokens: Int[np.ndarray, "n key"]
+    #: Each token's index into `role_names`.
+    key_roles: Int[np.ndarray, "n key"]
+    role_names: list[str]
+    digits: Int[np.ndarray, "n"]
+    #: No minus yes at the read-out, and whether the right answer there is yes.
+    logit_difference: Float[np.ndarray, "n"]
+    truth: np.ndarray
+    held_out_digits: list[int]
+    patterns: Float[np.ndarray, "kept layer head query key"]
+
+    def by_role(self) -> Float[np.ndarray, "layer head role n"]:
+        """The attention that each role of token receives in all."""
+        has_role = self.key_roles[..., None] == np.arange(len(self.role_names))
+        return einsum(self.weights, has_role.astype(np.float32), "n l h key, n key r -> l h r n")
+
+    def to_frame(self) -> pd.DataFrame:
+        """Mean attention by layer, head and the role attended to, with 95% intervals."""
+        puzzles = puzzle_ids(self.tokens[:, :N_CELLS])
+        mean, low, high = statistics.mean_interval(self.by_role(), puzzles)
+        axes: list[Any] = [range(mean.shape[0]), range(mean.shape[1]), self.role_names]
+        index = pd.MultiIndex.from_product(axes, names=["layer", "head", "to"])
+        columns = {"attention": mean.ravel(), "low": low.ravel(), "high": high.ravel()}
+        return pd.DataFrame(columns, index=index).reset_index()
+
+    def on_cells(self, layer: int = -1, head: int | None = None) -> Float[np.ndarray, "n 36"]:
+        """Attention to each cell: from one head, or as in the paper the maximum over heads."""
+        weights = self.weights[:, self._layer(layer), :, :N_CELLS]
+        if head is None:
+            return weights.max(axis=1)
+        return weights[:, check_int("head", head, 0, weights.shape[1] - 1)]
+
+    def on_blockers(self, layer: int = -1) -> Float[np.ndarray, "n"]:
+        """A layer's maximum over heads, summed over each problem's blockers."""
+        is_blocker = self.key_roles[:, :N_CELLS] == CELL_ROLES.index("blocker")
+        return np.sum(self.on_cells(layer) * is_blocker, axis=1)
+
+    @property
+    def blocker_layer(self) -> int:
+        """The layer that attends most to blockers; the last, if there are none."""
+        layers = range(self.weights.shape[1])
+        return max(layers, key=lambda layer: (self.on_blockers(layer).mean(), layer))
+
+    def _layer(self, layer: int) -> int:
+        count = self.weights.shape[1]
+        return check_int("layer", layer, -count, count - 1) % count
+
+    def plot(self, layer: int | None = None, head: int | None = None) -> Figure:
+        """Boards for one problem. For many, mean attention by role and on a board."""
+        return plot_attention(self, None if layer is None else self._layer(layer), head)
+
+    def circuitsvis(self, layer: int = -1, problem: int = 0) -> Widget:
+        """One layer's whole patterns in circuitsvis, offline, for one of the first six problems."""
+        check_int("problem", problem, 0, len(self.patterns) - 1)
+        layer = self._layer(layer)
+        return attention_widget(
+            self.patterns[problem, layer], token_labels(self.tokens[problem].tolist()), layer
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RotatedAttention(AttentionResult):
+    """One problem's six rotations, in the order of their candidate digits."""
+
+    #: For twins, no minus yes at the read-out of the twin without the blocker.
+    without_blocker: Float[np.ndarray, "n"] | None = None
+
+    def to_frame(self) -> pd.DataFrame:
+        """Attention by candidate digit, layer, head and the role attended to."""
+        values = self.by_role().transpose(3, 0, 1, 2)
+        axes: list[Any] = [
+            self.digits,
+            range(values.shape[1]),
+            range(values.shape[2]),
+            self.role_names,
+        ]
+        index = pd.MultiIndex.from_product(axes, names=["digit", "layer", "head", "to"])
+        return pd.DataFrame({"attention": values.ravel()}, index=index).reset_index()
+
+    def plot(self, layer: int | None = None, head: int | None = None) -> Figure:
+        """The paper's Figure 2: by default the last layer, and the maximum over its heads."""
+        return plot_rotations(self, self._layer(-1 if layer is None else layer), head)
+
+
+def attention_patterns(
+    model: HookedSudokuTransformer,
+    problems: AnyProblems | Twins,
+    role: str | None = None,
+    *,
+    line: Line | None = None,
+) -> AttentionResult:
+    """Every head's attention from the tokens of one role: by default the read-out of line 1.
+
+    Twins stand for their blocked problems at their own lines. Problems without the role are left
+    out.
+    """
+    return AttentionResult(**_attend(model, *_with_lines(problems, line), role))
+
+
+def figure_2(
+    model: HookedSudokuTransformer,
+    problem: Problem | Twins,
+    role: str | None = None,
+    *,
+    line: int | None = None,
+) -> RotatedAttention:
+    """The attention of one problem under all six rotations of its digits."""
+    one, lines = _with_lines(problem, line)
+    if len(one) != 1:
+        raise InputError(f"figure_2 draws one problem, not {len(one)}; see attention_patterns.")
+    rotations = Problems.of([one.with_digit(digit) for digit in DIGITS])
+    free = None
+    if isinstance(problem, Twins) and lines == problem.line:
+        free = figure_2(model, problem.free[0], line=int(lines[0])).logit_difference
+    fields = _attend(model, rotations, lines.repeat(len(DIGITS)), role)
+    return RotatedAttention(**fields, without_blocker=free)
+
+
+def _with_lines(problems: AnyProblems | Twins, line: Line | None) -> tuple[Problems, roles.Lines]:
+    if isinstance(problems, Twins):
+        line = problems.line if line is None else line
+        problems = problems.blocked
+    batch = Problems.of(problems)
+    return batch, roles.lines_of(batch, 1 if line is None else line)
+
+
+def _key_roles(
+    problems: Problems, lines: roles.Lines
+) -> tuple[Int[np.ndarray, "n key"], list[str]]:
+    """Roles for every token, with the line under study told apart from the other lines."""
+    form = problems.format
+    text = [
+        "other_lines" if "." in role else "pad" if word == "<PAD>" else role
+        for role, word in form.slots
+    ]
+    names = list(dict.fromkeys([*CELL_ROLES, *text, *(LINE_ROLES if form.lines else ())]))
+    words = np.tile([names.index(role) for role in text], (len(problems), 1))
+    codes = np.concatenate([roles.cell_roles(problems, lines), words], axis=1)
+    for role in LINE_ROLES if form.lines else ():
+        codes[np.arange(len(lines)), roles.text_positions(form, lines, role)] = names.index(role)
+    return codes, names
+
+
+def _attend(
+    model: HookedSudokuTransformer, problems: Problems, lines: roles.Lines, role: str | None
+) -> dict[str, Any]:
+    check_model(model)
+    form = problems.format
+    role = role or roles.readout_role(form)
+    mask = roles.role_mask(form, lines, roles.cell_roles(problems, lines), role)
+    present = np.flatnonzero(mask.any(axis=1))
+    if not len(present):
+        raise InputError(f"no token of these problems has the role {role!r}.")
+    problems, lines, mask = problems[present], lines[present], mask[present]
+    pairs = Pairs(problems, problems, lines)
+    hooks = [hook_name("pattern", layer) for layer in range(model.cfg.n_layers)]
+    kept: list[Tensor] = []
+
+    def work(at: slice) -> list[Tensor]:
+        run = Run(model, pairs[at], hooks, whole=True)
+        patterns = torch.stack([run.cache[hook] for hook in hooks], dim=1).float()
+        kept.extend(patterns[: KEPT_PATTERNS - len(kept)].half().cpu())
+        shares = send(
+            (mask[at] / mask[at].sum(axis=1, keepdims=True)).astype(np.float32), model.device
+        )
+        return [
+            (shares[:, None, None, None] @ patterns)[:, :, :, 0],
+            logit_difference(run.logits)[:, 0],
+        ]
+
+    weights, differences = map(as_numpy, in_batches(model, len(problems), work))
+    key_roles, names = _key_roles(problems, lines)
+    split = condition_of(model).split
+    each = np.arange(len(problems))
+    return {
+        "role": role,
+        "weights": weights,
+        "tokens": problems.tokens,
+        "key_roles": key_roles,
+        "role_names": names,
+        "digits": problems.digits,
+        "logit_difference": differences,
+        "truth": problems.line_answers[each, lines - 1] if form.lines else problems.answers,
+        "held_out_digits": list(split.held_out_digits),
+        "patterns": torch.stack(kept).numpy(),
+    }
+
+
+def plot_attention(result: AttentionResult, layer: int | None, head: int | None) -> Figure:
+    n, n_layers, n_heads, _ = result.weights.shape
+    layers = list(range(n_layers)) if layer is None else [layer]
+    heads = list(range(n_heads)) if head is None else [check_int("head", head, 0, n_heads - 1)]
+    return _one(result, layers, heads) if n == 1 else _many(result, layers, heads)
+
+
+def _one(result: AttentionResult, layers: list[int], heads: list[int]) -> Figure:
+    figure = style.new_figure(max(4.6, 2.1 * len(heads) + 0.9), 2.2 * len(layers) + 0.9)
+    grid = figure.subplots(len(layers), len(heads), squeeze=False)
+    for row, layer in zip(grid, layers, strict=True):
+        for axes, head in zip(row, heads, strict=True):
+            shade = result.on_cells(layer, head)[0]
+            image = draw_board(
+                axes, result.tokens[0, :N_CELLS], shade, result.key_roles[0, :N_CELLS]
+            )
+            axes.set_title(f"L{layer}H{head}: {shade.sum():.0%} on cells", size=9)
+    figure.colorbar(image, ax=grid, shrink=min(0.8, 1.2 / len(layers)), label="attention")
+    figure.suptitle(f"Attention from {result.role}, digit {result.digits[0]}", size=11)
+    add_legend(figure)
+    return figure
+
+
+def _many(result: AttentionResult, layers: list[int], heads: list[int]) -> Figure:
+    means = (
+        result.by_role().mean(axis=-1)[np.ix_(layers, heads)].reshape(len(layers) * len(heads), -1)
+    )
+    seen = np.flatnonzero(means.max(axis=0) > 0)
+    labels = [f"L{layer}H{head}" for layer in layers for head in heads]
+    figure = style.new_figure(10.5, max(3.4, 1.8 + 0.2 * len(labels)))
+    table, board = figure.subplots(1, 2, width_ratios=[2.6, 1])
+    names = [result.role_names[index] for index in seen]
+    image = style.heat_map(table, means[:, seen], labels, names, cmap=style.AMOUNT, vmin=0, vmax=1)
+    table.set_title(
+        f"Mean attention from {result.role}, over {len(result.weights)} problems", size=10
+    )
+    figure.colorbar(image, ax=table, pad=0.01)
+
+    shown = layers[0] if len(layers) == 1 else result.blocker_layer
+    head = heads[0] if len(heads) == 1 else None
+    queried = (result.key_roles[:, :N_CELLS] == _QUERIED).argmax(axis=1)
+    shade = np.take_along_axis(result.on_cells(shown, head), _to_corner(queried), axis=1).mean(
+        axis=0
+    )
+    roles = np.where(np.arange(N_CELLS) == 0, _QUERIED, len(CELL_ROLES))
+    image = draw_board(board, np.zeros(N_CELLS, int), shade, roles, top=max(shade.max(), 0.1))
+    who = f"Layer {shown}, maximum over heads" if head is None else f"L{shown}H{head}"
+    board.set_title(f"{who},\nqueried cell moved to the corner", size=9)
+    figure.colorbar(image, ax=board, shrink=0.6)
+    return figure
+
+
+def _to_corner(cells: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n 36"]:
+    """For each cell, an order of the board that puts it first and keeps every house together."""
+
+    def lines(first: np.ndarray, group: int) -> np.ndarray:
+        block, within = np.divmod(np.arange(SIZE), group)
+        return (block + first[:, None] // group) * group % SIZE + (within + first[:, None]) % group
+
+    rows, columns = lines(ROW_OF[cells], BOX_ROWS), lines(COLUMN_OF[cells], BOX_COLUMNS)
+    return (rows[:, :, None] * SIZE + columns[:, None, :]).reshape(-1, N_CELLS)
+
+
+def plot_rotations(result: RotatedAttention, layer: int, head: int | None) -> Figure:
+    figure = style.new_figure(12, 3.3)
+    grid, shades = figure.subplots(1, len(result.digits)), result.on_cells(layer, head)
+    for index, axes in enumerate(grid):
+        digit, top = int(result.digits[index]), max(0.25, shades.max())
+        image = draw_board(
+            axes,
+            result.tokens[index, :N_CELLS],
+            shades[index],
+            result.key_roles[index, :N_CELLS],
+            top,
+        )
+        held_out = digit in result.held_out_digits
+        weight = "bold" if held_out else "normal"
+        axes.set_title(f"digit {digit}{', held out' * held_out}", size=10, weight=weight)
+        answers = [("says", result.logit_difference[index], result.truth[index])]
+        if result.without_blocker is not None:
+            answers.append(("blocker replaced:", result.without_blocker[index], True))
+        for row, (label, difference, truth) in enumerate(answers):
+            right = (difference < 0) == truth
+            text = f"{label} {'yes' if difference < 0 else 'no'} {'✓' if right else '✗'}"
+            colour = style.INK if right else style.WRONG
+            axes.annotate(
+                text,
+                (0.5, 0),
+                (0, -24 - 13 * row),
+                "axes fraction",
+                "offset points",
+                ha="center",
+                color=colour,
+                size=9.5,
+            )
+    figure.colorbar(image, ax=grid, shrink=0.7, pad=0.01)
+    who = f"layer {layer}, maximum over heads" if head is None else f"L{layer}H{head}"
+    figure.suptitle(f"Attention from {result.role} to the cells ({who})", size=11)
+    add_legend(figure)
+    return figure

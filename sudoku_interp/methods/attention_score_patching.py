@@ -1,0 +1,60 @@
+"""Give heads another run's attention to the digit token, and change nothing else."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from sudoku_interp.engine.edits import Edit
+from sudoku_interp.engine.metrics import logit_difference
+from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.sites import Site
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.subjects import both_twins
+from sudoku_interp.tasks.twins import Twins
+
+
+def _odds(scores: Float[Tensor, "both query head key"], key: int) -> Float[Tensor, "n query head"]:
+    """Return the log odds of attending to one token, averaged over the two twins."""
+    others = torch.cat([scores[..., :key], scores[..., key + 1 :]], dim=-1)
+    return torch.add(*(scores[..., key] - others.logsumexp(dim=-1)).chunk(2)) / 2
+
+
+def _shifted(wanted: Tensor, key: int, scores: Tensor) -> Tensor:
+    shift, scores = wanted - _odds(scores, key), scores.clone()
+    scores[..., key] += torch.cat([shift, shift])
+    return scores
+
+
+def patch_attention_to_digit(
+    model: HookedSudokuTransformer, twins: Twins, donor: Twins
+) -> Float[np.ndarray, "layer n"]:
+    """Return the twin difference when every head up to each layer attends to the digit as in `donor`.
+
+    Both twins' scores for that token move by the same amount, so no answer can leak.
+    """
+    sites = [Site("attn_scores", layer) for layer in range(model.cfg.n_layers)]
+
+    def work(at: slice) -> list[Tensor]:
+        run = Run(model, both_twins(twins[at]))
+        theirs = Run(model, both_twins(donor[at]), [site.hook for site in sites], whole=True)
+        key, their_key = (int(side.pairs.positions("candidate")[0]) for side in (run, theirs))
+        matched = Pairs(donor.blocked[at], twins.blocked[at], twins.line[at], donor.line[at])
+        source, edits = matched.source[:, : run.length], []
+        index, moved = (
+            send(source.clip(min=0)[..., None], model.device),
+            np.tile(source >= their_key, (2, 1)),
+        )
+        for site in sites:
+            wanted = _odds(theirs.cache[site.hook].transpose(1, 2), their_key).take_along_dim(
+                index, 1
+            )
+            edits.append(Edit(site, moved, change=partial(_shifted, wanted, key)))
+        logits = torch.cat(list(run.rerun([edits[: depth + 1] for depth in range(len(sites))])))
+        return [torch.sub(*logit_difference(logits)[..., 0].T.chunk(2))]
+
+    return as_numpy(in_batches(model, len(twins), work, cost=2)[0]).T

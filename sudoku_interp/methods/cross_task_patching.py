@@ -1,0 +1,91 @@
+"""The two patching experiments on how a Naked Single's skill reaches a Hidden Single."""
+
+import warnings
+from functools import partial
+
+import numpy as np
+from jaxtyping import Float
+
+from sudoku_interp.engine.measure import Item, Sweep
+from sudoku_interp.engine.metrics import Metric
+from sudoku_interp.engine.runner import UnseenLayoutWarning
+from sudoku_interp.errors import InputError
+from sudoku_interp.methods.activation_patching import patch_twins, twin_difference
+from sudoku_interp.methods.patch_result import PatchResult
+from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.tasks.formats import HIDDEN_SINGLE, Layout
+from sudoku_interp.tasks.twins import Twins, check_twins
+
+#: Twins within distribution, or several sets of them to average.
+Reference = Twins | list[Twins] | None
+
+
+def naked_twins(model: HookedSudokuTransformer, twins: Twins) -> Twins:
+    """Return the same twins as Naked Singles, in the form that the model was trained on."""
+    condition = condition_of(model)
+    if not condition.has_subtasks:
+        raise InputError(f"a {condition.name} model was never trained on Naked Singles.")
+    return check_twins(twins).as_naked_singles(condition.naked_layout, condition.naked_lines)
+
+
+def twin_gap(
+    model: HookedSudokuTransformer,
+    twins: Twins,
+    reference: Reference = None,
+    metric: Metric | None = None,
+) -> Float[np.ndarray, "n"]:
+    """Return the twin difference within distribution, minus that of `twins`.
+
+    By default the reference is the same twins, rotated to each of the model's trained digits.
+    """
+    check_twins(twins)
+    digits = condition_of(model).split.trained.digits
+    sides = [reference] if isinstance(reference, Twins) else reference
+    sides = sides or [twins.with_digit(digit) for digit in digits]
+    if any(len(side) != len(twins) for side in sides):
+        raise InputError(f"a reference needs as many twins as it is compared with, {len(twins)}.")
+    within = np.mean([twin_difference(model, side, metric=metric) for side in sides], axis=0)
+    return within - twin_difference(model, twins, metric=metric)
+
+
+def patch_naked_into_hidden(
+    model: HookedSudokuTransformer,
+    twins: Twins,
+    sites: Item | Sweep | None = None,
+    *,
+    reference: Reference = None,
+    metric: Metric | None = None,
+) -> PatchResult:
+    """Patch a Naked Single on the same grid, digit and cell into each Hidden Single, and back.
+
+    The first direction shows what suffices to restore the Hidden Single, and the second what breaks
+    the Naked Single. Both are shares of the gap between `reference` and `twins`, as in `twin_gap`.
+    """
+    if check_twins(twins).blocked.format != HIDDEN_SINGLE:
+        raise InputError("these twins must be Hidden Singles; their Naked Singles are made here.")
+    naked, gap = naked_twins(model, twins), twin_gap(model, twins, reference, metric)
+    both = partial(patch_twins, model, sites=sites, metric=metric)
+    forward = both(naked, twins, gap=gap, direction="naked into hidden")
+    return forward.joined(both(twins, naked, gap=-gap, direction="hidden into naked"))
+
+
+def patch_layouts(
+    model: HookedSudokuTransformer,
+    twins: Twins,
+    sites: Item | Sweep | None = None,
+    *,
+    metric: Metric | None = None,
+) -> PatchResult:
+    """Patch between padded Naked Singles, which align with a Hidden Single, and unpadded ones.
+
+    The layout that the model was trained on is the first donor. The other is new to it for every
+    digit, so run a trained digit beside a held-out one.
+    """
+    condition = condition_of(model)
+    own, own_name = naked_twins(model, twins), condition.naked_layout
+    other_name: Layout = "padded" if own_name == "unpadded" else "unpadded"
+    other = twins.as_naked_singles(other_name, condition.naked_lines)
+    both = partial(patch_twins, model, sites=sites, metric=metric)
+    with warnings.catch_warnings(action="ignore", category=UnseenLayoutWarning):
+        forward = both(own, other, direction=f"{own_name} into {other_name}")
+        return forward.joined(both(other, own, direction=f"{other_name} into {own_name}"))

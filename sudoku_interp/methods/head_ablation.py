@@ -1,0 +1,192 @@
+"""Digit rotation: the same problems with each candidate digit, and each head ablated at each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from sudoku_interp.engine import statistics
+from sudoku_interp.engine.interventions import Mean, Zero, on_other_puzzles
+from sudoku_interp.engine.measure import Item, measure
+from sudoku_interp.engine.metrics import logit_difference
+from sudoku_interp.engine.result import Result
+from sudoku_interp.engine.runner import Run
+from sudoku_interp.engine.sites import Site, make_sites
+from sudoku_interp.errors import InputError, check_choice, listed
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooks import check_model
+from sudoku_interp.plotting import style
+from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS, SIZE
+from sudoku_interp.sudoku.puzzles import Puzzles, puzzle_ids
+from sudoku_interp.tasks.batch import AnyProblems, Problems
+from sudoku_interp.tasks.generate import make_rng
+from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.vocabulary import NO
+
+ABLATIONS = ("resample", "mean", "zero")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RotationResult(Result):
+    """`correct` is whether every yes and no is right, given the right text before it.
+
+    `margin` is the right answer's logit minus the wrong one's, averaged over the lines on empty
+    cells (or the final answer, where there are none).
+    """
+
+    ablations: list[str]
+    role: str
+    held_out_digits: list[int]
+    correct: Bool[np.ndarray, "digit n"]
+    margin: Float[np.ndarray, "digit n"]
+    ablated_correct: Bool[np.ndarray, "ablation layer head digit n"]
+    ablated_margin: Float[np.ndarray, "ablation layer head digit n"]
+    puzzles: statistics.Puzzles
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each ablation, head and candidate digit, after six rows for no ablation."""
+        n = self.correct.shape[1]
+        layers, heads = map(range, self.ablated_correct.shape[1:3])
+        labels = [
+            *product(["none"], [None], [None], DIGITS),
+            *product(self.ablations, layers, heads, DIGITS),
+        ]
+        frame = pd.DataFrame(labels, columns=["ablation", "layer", "head", "digit"])
+        frame = frame.astype({"layer": "Int64", "head": "Int64"})
+        frame["held_out"] = frame["digit"].isin(self.held_out_digits)
+        for name, plain, ablated in (
+            ("accuracy", self.correct.astype(float), self.ablated_correct),
+            ("margin", self.margin, self.ablated_margin),
+        ):
+            values = np.concatenate([plain[None], ablated.reshape(-1, SIZE, n)])
+            change = statistics.mean_interval((values - plain).reshape(-1, n), self.puzzles)
+            frame[name] = values.mean(axis=-1).ravel()
+            frame[f"{name}_change"], frame[f"{name}_change_low"], frame[f"{name}_change_high"] = (
+                change
+            )
+        return frame
+
+    def plot(self, measure: str = "accuracy") -> Figure:
+        """A heat map of heads by digit for each ablation, of "accuracy" or "margin"."""
+        check_choice("measure", measure, ("accuracy", "margin"))
+        return plot_rotation(self, measure)
+
+
+def digit_rotation(
+    model: HookedSudokuTransformer,
+    problems: AnyProblems,
+    ablations: Sequence[str] = ABLATIONS,
+    *,
+    role: str = "all",
+    line: int = 1,
+    seed: int = 0,
+) -> RotationResult:
+    """Rotate grid and prompt through all six digits, and ablate each head's output at `role`.
+
+    The mean is taken at each position over all problems and rotations, and a resample comes from
+    another puzzle at a random rotation. So neither keeps the identity of the candidate digit.
+    """
+    check_model(model)
+    base, rng, ablations = Problems.of(problems), make_rng(seed), listed(ablations)
+    for ablation in ablations:
+        check_choice("ablation", ablation, ABLATIONS)
+    puzzles = puzzle_ids(base.grids)
+    if "resample" in ablations and len(base) < 2:
+        raise InputError("resample ablation needs at least two problems; or pick 'zero' or 'mean'.")
+
+    rotated = Problems.of([base.with_digit(digit) for digit in DIGITS])
+    verdicts, pairs = (
+        N_CELLS + np.flatnonzero(rotated.format.verdicts),
+        Pairs(rotated, rotated, line),
+    )
+    if not pairs.tokens_with(role)[:, : verdicts[-1]].any():
+        raise InputError(f"no token before the last answer has the role {role!r}.")
+    others = _other_problems(puzzles, rng) + len(base) * rng.integers(SIZE, size=len(rotated))
+    layers, heads = range(model.cfg.n_layers), range(model.cfg.n_heads)
+    # A bare site is patched from the donor.
+    ablate: dict[str, Callable[[Site], Item]] = {
+        "zero": Zero,
+        "mean": Mean,
+        "resample": lambda site: site,
+    }
+    groups = [(ablate[name](site),) for name in ablations for site in make_sites(model, role, "z")]
+    read = np.tile(verdicts - 1, (len(rotated), 1))
+    marks = measure(model, pairs.with_donor(rotated[others]), groups, _mark, read=read)
+    correct, margin = marks.transpose(2, 0, 1).reshape(2, -1, SIZE, len(base))
+    shape = (len(ablations), len(layers), len(heads), SIZE, len(base))
+    return RotationResult(
+        ablations=ablations,
+        role=role,
+        held_out_digits=list(condition_of(model).split.held_out_digits),
+        correct=correct[0] > 0,
+        margin=margin[0],
+        ablated_correct=correct[1:].reshape(shape) > 0,
+        ablated_margin=margin[1:].reshape(shape),
+        puzzles=puzzles,
+    )
+
+
+def _other_problems(puzzles: Puzzles, rng: np.random.Generator) -> np.ndarray:
+    """Return another problem for each one at each rotation: on another puzzle, if there is one."""
+    groups = puzzles if len(np.unique(puzzles)) > 1 else np.arange(len(puzzles))
+    own = np.tile(groups, SIZE)
+    return on_other_puzzles(own, groups, rng) if len(groups) > 1 else own
+
+
+def _mark(
+    logits: Float[Tensor, "variant batch read d_vocab"], run: Run
+) -> Float[Tensor, "variant batch 2"]:
+    """Return whether every answer is right, and the right answers' mean lead."""
+    problems, form = run.pairs.recipient, run.pairs.recipient.format
+    counted = np.zeros((len(problems), form.verdicts.sum()), dtype=np.float32)
+    counted[:, : form.lines] = problems.empty[:, : form.lines]
+    counted[~counted.any(axis=1), -1] = 1
+    targets = problems.text[:, form.verdicts]
+    shares = np.where(targets == NO, counted, -counted) / counted.sum(axis=1, keepdims=True)
+    correct = (logits.argmax(dim=-1) == send(targets, logits.device)).all(dim=-1)
+    margin = (logit_difference(logits) * send(shares, logits.device)).sum(dim=-1)
+    return torch.stack([correct.float(), margin.float()], dim=-1)
+
+
+def plot_rotation(result: RotationResult, measure: str) -> Figure:
+    if measure == "accuracy":
+        plain, ablated = (
+            100 * result.correct.mean(axis=-1),
+            100 * result.ablated_correct.mean(axis=-1),
+        )
+        limit, title = 100.0, "Problems with every yes and no right (%)"
+    else:
+        plain, ablated = result.margin.mean(axis=-1), result.ablated_margin.mean(axis=-1)
+        limit, title = max(1.0, np.abs(plain).max()), "Logit margin of the right answer"
+    n_layers, n_heads = ablated.shape[1:3]
+    rows = [
+        "no ablation",
+        *(style.head_labels(range(n_layers), n_heads) if result.ablations else []),
+    ]
+    columns = [f"{digit}{'*' * (digit in result.held_out_digits)}" for digit in DIGITS]
+    names = result.ablations or ["no"]
+    figure = style.new_figure(2.4 + 2.7 * len(names), 1.3 + 0.24 * len(rows))
+    grid = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
+    for index, (axes, name) in enumerate(zip(grid, names, strict=True)):
+        values = np.vstack([plain, ablated[index : index + 1].reshape(-1, SIZE)])
+        change = values - plain
+        image = style.heat_map(
+            axes, change, rows, columns, cmap=style.SIGNED, vmin=-limit, vmax=limit
+        )
+        for (row, column), value in np.ndenumerate(values):
+            colour = "white" if abs(change[row, column]) > 0.6 * limit else style.INK
+            text = f"{value:.0f}" if measure == "accuracy" else f"{value:.1f}"
+            axes.text(column, row, text, ha="center", va="center", size=7.5, color=colour)
+        axes.axhline(0.5, color=style.INK, lw=1)
+        axes.set_title(f"{name} ablation", size=10)
+        axes.set_xlabel("candidate digit" + " (* held out)" * bool(result.held_out_digits), size=9)
+    figure.colorbar(image, ax=grid, pad=0.01, label="change")
+    figure.suptitle(title, size=11)
+    return figure

@@ -1,0 +1,100 @@
+"""The logit lens: where the answer appears in the residual stream."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from sudoku_interp.engine import statistics
+from sudoku_interp.engine.metrics import logit_difference
+from sudoku_interp.engine.result import Result
+from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.sites import hook_name
+from sudoku_interp.errors import InputError
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.hooks import check_model
+from sudoku_interp.plotting import style
+from sudoku_interp.tasks.batch import AnyProblems
+from sudoku_interp.tasks.roles import Line
+from sudoku_interp.tasks.subjects import Subjects
+from sudoku_interp.tasks.twins import Twins
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LensResult(Result):
+    method: str
+    metric: str
+    labels: list[str]
+    values: Float[np.ndarray, "label n"]
+    puzzles: statistics.Puzzles
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each point or component: its mean in logits, with a 95% interval."""
+        mean, low, high = statistics.mean_interval(self.values, self.puzzles)
+        return pd.DataFrame({"label": self.labels, "value": mean, "low": low, "high": high})
+
+    def plot(self) -> Figure:
+        return plot_lens(self)
+
+
+def stream_points(model: HookedSudokuTransformer) -> dict[str, str]:
+    """Return the hook on the stream after the embeddings, and after each attention and MLP."""
+    points = {"embedding": hook_name("resid_pre", 0)}
+    for layer in range(model.cfg.n_layers):
+        points[f"L{layer} attention"] = hook_name("resid_mid", layer)
+        points[f"L{layer} MLP"] = hook_name("resid_post", layer)
+    return points
+
+
+def at_each_point(run: Run, role: str | None = None) -> Float[Tensor, "batch point d_model"]:
+    """Return the stream at one token of each problem, by default the read-out."""
+    at = run.pairs.readout if role is None else run.pairs.positions(role)
+    return torch.stack([run.at(hook, at) for hook in stream_points(run.model).values()], dim=1)
+
+
+def require_the_output(method: str, found: Float[Tensor, "batch"], run: Run) -> None:
+    """Refuse a result that does not add up to what the model itself says."""
+    output = logit_difference(run.logits)[:, 0]
+    tolerance = max(1e-3, 16 * torch.finfo(output.dtype).eps) * (1 + run.logits.abs().max())
+    if not ((found - output).abs() <= tolerance).all():
+        raise InputError(
+            f"{method} cannot honour hooks or changed code here: it does not arrive at this "
+            "model's own output."
+        )
+
+
+def logit_lens(
+    model: HookedSudokuTransformer, problems: AnyProblems | Twins, *, line: Line | None = None
+) -> LensResult:
+    """Return no minus yes at the read-out, had the model stopped after each attention and MLP.
+
+    For twins it is the twin difference. The last point is the model's own output.
+    """
+    check_model(model)
+    subjects, points = Subjects.of(problems, line), stream_points(model)
+
+    def work(at: slice) -> list[Tensor]:
+        run = Run(model, subjects.pairs[at], points.values())
+        values = logit_difference(model.unembed(model.ln_final(at_each_point(run))))
+        require_the_output("the logit lens", values[:, -1], run)
+        return [values]
+
+    values = subjects.paired(as_numpy(in_batches(model, len(subjects.pairs), work)[0]).T)
+    return LensResult("logit lens", subjects.metric, list(points), values, subjects.puzzles)
+
+
+def plot_lens(result: LensResult) -> Figure:
+    frame = result.to_frame()
+    figure = style.new_figure(max(5, 1.5 + 0.25 * len(frame)), 3.2)
+    axes, places = figure.subplots(), np.arange(len(frame))
+    axes.bar(places, frame["value"], color=style.TRAINED)
+    axes.vlines(places, frame["low"], frame["high"], color=style.INK)
+    axes.axhline(0, color=style.INK, lw=0.8)
+    axes.set_xticks(places, result.labels, rotation=50, ha="right", rotation_mode="anchor", size=8)
+    axes.set(ylabel=result.metric, title=result.method.capitalize())
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure

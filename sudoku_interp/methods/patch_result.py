@@ -1,0 +1,196 @@
+"""The result of a patching sweep."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from matplotlib.figure import Figure
+
+from sudoku_interp.engine import statistics
+from sudoku_interp.engine.result import Result
+from sudoku_interp.engine.sites import Site
+from sudoku_interp.errors import check_choice
+from sudoku_interp.plotting import style
+
+_PANELS = {"z": "heads and MLPs", "mlp_out": "heads and MLPs", "q": "Q", "k": "K", "v": "V"}
+_MOST_UNITS = 15
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PatchResult(Result):
+    """Every array has a value for each example on its last axis. `to_frame` gives their means."""
+
+    directions: list[str]
+    #: The sites of each patch, as the fields of `Site`.
+    sites: list[list[dict[str, Any]]]
+    metric: str
+    #: The metric without a patch.
+    recipient: Float[np.ndarray, "direction n"]
+    donor: Float[np.ndarray, "direction n"]
+    #: The change that counts as full recovery.
+    gap: Float[np.ndarray, "direction n"]
+    #: The metric with a patch, minus the recipient's.
+    effect: Float[np.ndarray, "direction patch n"]
+    #: For twins, how much of the patched twin difference follows the donor's grid.
+    leakage: Float[np.ndarray, "direction patch n"] | None
+    puzzles: statistics.Puzzles
+    #: Which tokens had no counterpart, and what was done about them.
+    notes: list[str]
+    #: What was done at each site, such as "zero". It is empty for a patch from the donor.
+    actions: list[list[str]] | None = None
+
+    @property
+    def groups(self) -> list[tuple[Site, ...]]:
+        return [tuple(Site(**site) for site in group) for group in self.sites]
+
+    def joined(self, other: Self) -> Self:
+        """Return this sweep and another of the same sites and puzzles, as two directions."""
+        names = ("recipient", "donor", "gap", "effect", "leakage")
+        arrays: dict[str, Any] = {
+            n: np.concatenate([getattr(self, n), getattr(other, n)]) for n in names
+        }
+        return replace(self, directions=self.directions + other.directions, **arrays)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each direction and patch, with 95% bootstrap intervals over puzzles.
+
+        `effect` is in the metric's units. `recovery` is `effect` as a share of the gap, and is NaN
+        where the gap is near zero. For twins it splits into `leakage` and `repair`, the rest.
+        """
+        rows = []
+        for index, group in enumerate(self.groups):
+            actions = self.actions[index] if self.actions else [""] * len(group)
+            names = (
+                f"{action} {site}".strip() for action, site in zip(actions, group, strict=True)
+            )
+            fields = {
+                k: v for k, v in self.sites[index][0].items() if not isinstance(v, list | tuple)
+            }
+            rows.append({"site": " + ".join(names), **(fields if len(group) == 1 else {})})
+        labels = pd.DataFrame(rows)
+        labels = labels.astype({n: "Int64" for n in ("layer", "head", "neuron") if n in labels})
+        least = statistics.MIN_GAP if self.metric.endswith(" difference") else 0.0
+        frames = []
+        for index, direction in enumerate(self.directions):
+            effect, gap = self.effect[index], self.gap[index]
+            shares = {"recovery": effect}
+            if self.leakage is not None:
+                shares |= {"repair": effect - self.leakage[index], "leakage": self.leakage[index]}
+            columns = {"effect": statistics.mean_interval(effect, self.puzzles)}
+            for name, values in shares.items():
+                columns[name] = statistics.share_interval(values, gap, self.puzzles, least)
+            frame = labels.copy()
+            frame.insert(0, "direction", direction)
+            for name, (value, low, high) in columns.items():
+                frame[name], frame[f"{name}_low"], frame[f"{name}_high"] = value, low, high
+            frames.append(frame)
+        return pd.concat(frames, ignore_index=True)
+
+    def plot(self, kinds: tuple[str, ...] | None = None) -> Figure:
+        """A heat map of layers and heads by role, for each direction and kind of site."""
+        return plot_patching(self, kinds)
+
+
+def plot_patching(result: PatchResult, kinds: tuple[str, ...] | None = None) -> Figure:
+    """With twins, each direction gets a second row: the effect less leakage, where that differs."""
+    sites = [group[0] for group in result.groups]
+    cells = {(_PANELS.get(site.kind, site.kind), site.unit, site.role) for site in sites}
+    # A heat map has one cell for each site, and cannot say what was done there.
+    if len(cells) < sum(map(len, result.sites)) or len({a[0] for a in result.actions or ()}) > 1:
+        return _bars(result)
+    present = list(dict.fromkeys(site.kind for site in sites))
+    kinds = (kinds,) if isinstance(kinds, str) else kinds or tuple(present)
+    for kind in kinds:
+        check_choice("kind of site in this result", kind, present)
+    panels: dict[str, list[int]] = {}
+    for index, site in enumerate(sites):
+        if site.kind in kinds:
+            panels.setdefault(_PANELS.get(site.kind, site.kind), []).append(index)
+
+    rows = []
+    for index, direction in enumerate(result.directions):
+        effect, gap = result.effect[index].mean(axis=-1), result.gap[index].mean()
+        rows.append((f"{direction}\n(gap {gap:+.1f})", effect))
+        if result.leakage is not None and gap > 0:
+            rows.append(
+                (f"{direction},\nleakage aside", effect - result.leakage[index].mean(axis=-1))
+            )
+    # The gap sets the scale, so that a sweep which finds nothing looks like nothing.
+    limit = max(np.abs(result.gap.mean(axis=-1)).max(), 1.0 if result.leakage is not None else 1e-6)
+    limit = (
+        max(limit, np.abs(result.effect.mean(axis=-1)).max()) if result.leakage is None else limit
+    )
+    strength = np.abs([values for _, values in rows]).max(axis=0)
+    cut = {title: _strongest(sites, indices, strength) for title, indices in panels.items()}
+    panels = {
+        title if len(kept) == len(panels[title]) else f"{title}\n(top {_MOST_UNITS})": kept
+        for title, kept in cut.items()
+    }
+    n_roles = len({site.role for site in sites})
+    n_units = max(len({sites[i].unit for i in indices}) for indices in panels.values())
+    # Placed by hand, in inches: automatic layout takes seconds over this many labels.
+    left, right, top, bottom, gutter = 1.1, 1.0, 0.5, 0.95, 0.58
+    across, down = 0.17 * max(n_roles, 6), 0.15 * max(n_units, 10)
+    width = left + right + len(panels) * (across + gutter) - gutter
+    height = top + bottom + len(rows) * (down + 0.12) - 0.12
+    figure = style.NotebookFigure(figsize=(width, height), facecolor="white")
+    edges = {
+        "left": left / width,
+        "right": 1 - right / width,
+        "bottom": bottom / height,
+        "top": 1 - top / height,
+    }
+    spacing = {"wspace": gutter / across, "hspace": 0.12 / down}
+    grid = figure.subplots(len(rows), len(panels), squeeze=False, gridspec_kw=edges | spacing)
+    for index, (row, (label, values)) in enumerate(zip(grid, rows, strict=True)):
+        for axes, indices in zip(row, panels.values(), strict=True):
+            table, units, roles = _table([sites[i] for i in indices], values[indices])
+            columns = roles if index == len(rows) - 1 else []
+            image = style.heat_map(
+                axes, table, units, columns, cmap=style.SIGNED, vmin=-limit, vmax=limit
+            )
+        row[0].set_ylabel(label, size=9)
+    for axes, title in zip(grid[0], panels, strict=True):
+        axes.set_title(title, size=10, y=1)
+    length = min(3.0, height - top - bottom) / height
+    place = (1 - 0.85 / width, (edges["bottom"] + edges["top"] - length) / 2, 0.14 / width, length)
+    bar = figure.colorbar(image, cax=figure.add_axes(place), extend="both")
+    bar.set_label(f"change in {result.metric}", parse_math=False, size=9)
+    return figure
+
+
+def _strongest(sites: list[Site], indices: list[int], strength: np.ndarray) -> list[int]:
+    """The sites of the heads and MLPs with the largest effects anywhere, in their own order."""
+    ranked = dict.fromkeys(sites[i].unit for i in sorted(indices, key=lambda i: -strength[i]))
+    shown = list(ranked)[:_MOST_UNITS]
+    return [index for index in indices if sites[index].unit in shown]
+
+
+def _table(sites: list[Site], values: np.ndarray) -> tuple[np.ndarray, list[str], list[str]]:
+    units = list(dict.fromkeys(site.unit for site in sorted(sites, key=lambda site: site.layer)))
+    roles = list(dict.fromkeys(site.role for site in sites))
+    table = np.full((len(units), len(roles)), np.nan)
+    for site, value in zip(sites, values, strict=True):
+        table[units.index(site.unit), roles.index(site.role)] = value
+    return table, units, roles
+
+
+def _bars(result: PatchResult, most: int = 25) -> Figure:
+    frame = result.to_frame()
+    figure = style.new_figure(
+        8, 0.4 + len(result.directions) * (0.9 + 0.25 * min(most, len(result.sites)))
+    )
+    grid = figure.subplots(len(result.directions), squeeze=False)[:, 0]
+    for axes, (direction, rows) in zip(grid, frame.groupby("direction", sort=False), strict=True):
+        rows = rows.loc[rows["effect"].abs().nlargest(most).index[::-1]]
+        places = np.arange(len(rows))
+        axes.barh(places, rows["effect"], color=style.TRAINED)
+        axes.hlines(places, rows["effect_low"], rows["effect_high"], color=style.INK)
+        axes.set_yticks(
+            places, [name if len(name) < 70 else name[:67] + "..." for name in rows["site"]], size=8
+        )
+        axes.set_title(str(direction), size=10, parse_math=False)
+        axes.set_xlabel(f"change in {result.metric}", parse_math=False)
+    return figure

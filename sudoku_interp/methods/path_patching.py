@@ -1,0 +1,189 @@
+"""Path patching from a head's output to a later head's Q, K or V, and its gradient estimate."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any
+
+import torch
+from einops import einsum
+from jaxtyping import Float
+from torch import Tensor
+
+from sudoku_interp.engine.edits import Edit
+from sudoku_interp.engine.measure import Score, by_metric
+from sudoku_interp.engine.metrics import Metric, metric_name
+from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.sites import Site, hook_name, make_sites
+from sudoku_interp.errors import InputError, check_choice, check_int, check_type, listed
+from sudoku_interp.methods.path_result import PathResult
+from sudoku_interp.model.attention import PARTS
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.fast_paths import require_unchanged
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.hooks import check_model
+from sudoku_interp.tasks.pairs import Pairs
+
+Edge = tuple[Site, Site]
+_FROZEN = ("resid_pre", "z", "attn_out", "mlp_out", *PARTS)
+_INPUT = Site("resid_pre", 0)
+
+
+class _Paths:
+    """What later heads read when one head's output is the donor's, and no other output changes."""
+
+    def __init__(
+        self, model: HookedSudokuTransformer, pairs: Pairs, edges: list[Edge], all_lines: bool
+    ) -> None:
+        hooks = [hook_name(kind, layer) for kind in _FROZEN for layer in range(model.cfg.n_layers)]
+        self.model, self.edges = model, edges
+        self.run = Run(model, pairs, hooks, read=pairs.readouts(all_lines))
+        self.patches, self.donor_logits = self.run.patches([_INPUT, *(s for s, _ in edges)])
+
+    def own(self, kind: str, layer: int) -> Tensor:
+        return self.run.cache[hook_name(kind, layer)]
+
+    def inputs(self, sender: Site) -> Iterator[tuple[int, dict[str, Tensor]]]:
+        """Yield each later layer's Q, K and V. The norms on the way are computed afresh."""
+        blocks, post_norm = dict(self.model.each_block()), self.model.cfg.norm == "post"
+        z = self.own("z", sender.layer)
+        moved = self.patches[sender].apply(z) - z
+        written = einsum(
+            moved, blocks[sender.layer].attn.W_O, "b p head d_head, head d_head d -> b p d"
+        )
+        resid = self.own("resid_pre", sender.layer) + written
+        for layer in range(sender.layer, len(blocks) - 1):
+            for kind, norm in (("attn_out", blocks[layer].ln1), ("mlp_out", blocks[layer].ln2)):
+                resid = resid + self.own(kind, layer)
+                resid = norm(resid, fused=True) if post_norm else resid
+            projected = blocks[layer + 1].project(resid, fused=True)
+            yield layer + 1, dict(zip(PARTS, projected, strict=True))
+
+    def _received(self) -> Iterator[tuple[list[Edge], list[Edit]]]:
+        """Yield, for each sender and later layer, those edges and what their receivers get."""
+        for sender in dict.fromkeys(sender for sender, _ in self.edges):
+            for layer, values in self.inputs(sender):
+                if some := [(s, r) for s, r in self.edges if s == sender and r.layer == layer]:
+                    yield some, [Edit(r, self.run.where(r.role), values[r.kind]) for _, r in some]
+
+    def exact(self, score: Score) -> dict[Edge, Float[Tensor, "batch"]]:
+        effects: dict[Edge, Tensor] = {}
+        plain = score(self.run.logits[None], self.run)
+        for some, edits in self._received():
+            scores = [score(x, self.run) for x in self.run.rerun([[edit] for edit in edits])]
+            effects |= zip(some, torch.cat(scores) - plain, strict=True)
+        return effects
+
+    def estimated(self, score: Score, steps: int) -> dict[Edge, Float[Tensor, "batch"]]:
+        gradients, effects = self._gradients(score, steps), {}
+        for some, edits in self._received():
+            products: dict[Any, Tensor] = {}
+            for edge, edit in zip(some, edits, strict=True):
+                site, own = edit.site, self.run.cache[edit.site.hook]
+                if (key := (site.kind, site.direction, site.subspace)) not in products:
+                    products[key] = (
+                        (edit.blended(own, edit.value) - own) * gradients[site.hook]
+                    ).sum(dim=-1)
+                where = send(edit.mask(self.model.cfg.n_heads)[..., 0], self.model.device)
+                effects[edge] = (products[key] * where).sum(dim=(1, 2))
+        return effects
+
+    def _gradients(self, score: Score, steps: int) -> dict[str, Tensor]:
+        """Return the mean gradient as the input moves from the recipient's toward the donor's."""
+        start, hooks = self.own("resid_pre", 0), sorted({r.hook for _, r in self.edges})
+        end = self.patches[_INPUT].apply(start)
+        totals = {hook: torch.zeros_like(self.run.cache[hook]) for hook in hooks}
+        for step in range(steps):
+            with torch.enable_grad():
+                between = start.lerp(end, step / steps).requires_grad_()
+                logits, seen = self.run.forward(
+                    [Edit(_INPUT, self.run.where("all"), between)], hooks
+                )
+                value = score(self.run.at_read(logits)[None], self.run).sum()
+                if not value.requires_grad:
+                    raise InputError(
+                        "attribution needs a metric that is differentiable in the logits."
+                    )
+                found = torch.autograd.grad(value, [seen[hook] for hook in hooks])
+            for hook, gradient in zip(hooks, found, strict=True):
+                totals[hook] += gradient / steps
+        return totals
+
+
+def _sweep(
+    model: HookedSudokuTransformer,
+    pairs: Pairs,
+    ends: tuple[Site | Sequence[Site] | None, ...],
+    metric: Metric | None,
+    all_lines: bool,
+    steps: int | None,
+) -> PathResult:
+    check_model(model)
+    check_type("pairs", pairs, Pairs, "Pairs(donor, recipient) makes them.")
+    require_unchanged(model, "path patching, which freezes other outputs,")
+    sides = []
+    for name, given, kinds in zip(("sender", "receiver"), ends, (("z",), PARTS), strict=True):
+        sides.append(
+            list(dict.fromkeys(make_sites(model, "all", kinds) if given is None else listed(given)))
+        )
+        for site in sides[-1]:
+            check_type(f"a {name}", site, Site)
+            check_choice(f"kind of {name}", site.kind, kinds)
+            site.check(model)
+            pairs.check_role(site.role, needs_donor=name == "sender")
+    edges = [(s, r) for s, r in product(sides[0], sides[1]) if s.layer < r.layer]
+    if not edges:
+        raise InputError("there is no path: a receiver must lie in a later layer than its sender.")
+
+    def work(at: slice) -> list[Tensor]:
+        paths, score = _Paths(model, pairs[at], edges, all_lines), by_metric(metric)
+        plain = score(torch.stack([paths.run.logits, paths.donor_logits]), paths.run)
+        effects = paths.estimated(score, steps) if steps else paths.exact(score)
+        return [torch.stack([*plain, *(effects[edge] for edge in edges)], dim=1)]
+
+    values = as_numpy(in_batches(model, len(pairs), work)[0]).T
+    return PathResult(
+        senders=[sender.fields() for sender, _ in edges],
+        receivers=[receiver.fields() for _, receiver in edges],
+        method={None: "exact", 1: "attribution"}.get(steps, f"integrated gradients, {steps} steps"),
+        metric=metric_name(metric),
+        recipient=values[0],
+        donor=values[1],
+        effect=values[2:],
+        puzzles=pairs.puzzles,
+    )
+
+
+def patch_paths(
+    model: HookedSudokuTransformer,
+    pairs: Pairs,
+    senders: Site | Sequence[Site] | None = None,
+    receivers: Site | Sequence[Site] | None = None,
+    *,
+    metric: Metric | None = None,
+    all_lines: bool = False,
+) -> PathResult:
+    """Return the effect of giving each receiver the donor's output of each earlier sender.
+
+    A sender is a "z" site, and a receiver a "q", "k" or "v". Nothing else sees the change until the
+    receiver passes it on. By default every head sends and receives, at all tokens.
+    """
+    return _sweep(model, pairs, (senders, receivers), metric, all_lines, None)
+
+
+def attribute_paths(
+    model: HookedSudokuTransformer,
+    pairs: Pairs,
+    senders: Site | Sequence[Site] | None = None,
+    receivers: Site | Sequence[Site] | None = None,
+    *,
+    steps: int = 1,
+    metric: Metric | None = None,
+    all_lines: bool = False,
+) -> PathResult:
+    """Return an estimate of `patch_paths` for all paths at once, from `steps` backward passes.
+
+    One step is plain attribution patching. More integrate the gradient toward the donor's input.
+    """
+    return _sweep(
+        model, pairs, (senders, receivers), metric, all_lines, check_int("steps", steps, 1)
+    )

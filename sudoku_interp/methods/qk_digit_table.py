@@ -1,0 +1,95 @@
+"""Whether a head's query for one digit matches a blocker that holds it."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import torch
+from einops import einsum
+from jaxtyping import Float
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from sudoku_interp.engine.result import Result
+from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.sites import hook_name
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.fast_paths import require_unchanged
+from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooks import check_model
+from sudoku_interp.plotting import style
+from sudoku_interp.sudoku.geometry import DIGITS, SIZE
+from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.twins import Twins, check_twins
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MatchResult(Result):
+    #: The mean score of the read-out's query at one rotation for the blocker's key at another.
+    scores: Float[np.ndarray, "layer head query_digit key_digit"]
+    #: Attention to the blocker, where both have the same digit.
+    attention: Float[np.ndarray, "layer head digit"]
+    held_out_digits: list[int]
+
+    @property
+    def preference(self) -> Float[np.ndarray, "layer head digit"]:
+        """How far each query scores its own digit above the mean of the other five."""
+        own = np.diagonal(self.scores, axis1=2, axis2=3)
+        return np.asarray(own - (self.scores.sum(axis=3) - own) / (SIZE - 1))
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each head and candidate digit, with its score for each digit on the blocker."""
+        layers, heads = map(range, self.scores.shape[:2])
+        labels = list(product(layers, heads, DIGITS))
+        frame = pd.DataFrame(labels, columns=["layer", "head", "digit"])
+        frame["held_out"] = frame["digit"].isin(self.held_out_digits)
+        frame["attention"], frame["preference"] = self.attention.ravel(), self.preference.ravel()
+        frame[[f"key_{digit}" for digit in DIGITS]] = self.scores.reshape(-1, SIZE)
+        return frame
+
+    def plot(self, heads: int = 6) -> Figure:
+        """The tables of the heads that attend most to the blocker for any digit."""
+        return plot_matches(self, heads)
+
+
+def match_digits(model: HookedSudokuTransformer, twins: Twins) -> MatchResult:
+    """Return every head's 6 x 6 table of queries and keys, over the blocked twins' rotations."""
+    check_model(model)
+    require_unchanged(model, "match_digits", hooks_allowed=True)
+    layers = range(model.cfg.n_layers)
+    hooks = [hook_name(kind, n) for kind in ("q", "k", "pattern") for n in layers]
+
+    def work(at: slice) -> list[Tensor]:
+        q, k, seen = [], [], []
+        for digit in DIGITS:
+            problems = twins.blocked[at].with_digit(digit)
+            run = Run(model, Pairs(problems, problems, twins.line[at]), hooks)
+            asks, blocker = run.pairs.readout, run.pairs.positions("blocker")
+            q.append(torch.stack([run.at(hook_name("q", n), asks, rotated=True) for n in layers]))
+            k.append(torch.stack([run.at(hook_name("k", n), blocker) for n in layers]))
+            patterns = torch.stack([run.at(hook_name("pattern", n), asks) for n in layers])
+            index = send(blocker, model.device)[None, :, None, None]
+            seen.append(patterns.take_along_dim(index, dim=3).sum(dim=(1, 3)))
+        scores = einsum(torch.stack(q), torch.stack(k), "i l n h d, j l n h d -> l h i j")
+        return [scores.float(), torch.stack(seen, dim=-1).float()]
+
+    sums = in_batches(model, len(check_twins(twins)), work, summed=True)
+    table, shares = (as_numpy(total) / len(twins) for total in sums)
+    held_out = list(condition_of(model).split.held_out_digits)
+    return MatchResult(table / model.cfg.d_head**0.5, shares, held_out)
+
+
+def plot_matches(result: MatchResult, heads: int) -> Figure:
+    figure, panels = style.head_panels(result.attention.max(axis=2), heads)
+    labels = style.digit_labels(list(DIGITS), result.held_out_digits)
+    for layer, head, axes in panels:
+        table = result.scores[layer, head] - result.scores[layer, head].mean(axis=1, keepdims=True)
+        limit = max(np.abs(table).max(), 1.0)
+        style.heat_map(axes, table, labels, labels, cmap=style.SIGNED, vmin=-limit, vmax=limit)
+        style.write_numbers(axes, table, limit)
+        axes.set_title(f"L{layer}H{head}", size=10)
+    figure.supylabel("candidate", size=10)
+    figure.supxlabel("digit on the blocker (* held out)", size=10)
+    figure.suptitle("Query-key score, less its row's mean", size=11)
+    return figure

@@ -1,0 +1,79 @@
+"""Run a grid once, then any texts after it, reusing keys and values.
+
+This path fuses attention and shows hook points only part of a sequence, so ask
+`needs_plain_passes` first.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from sudoku_interp.model.attention import Heads
+from sudoku_interp.model.layers import Stream
+from sudoku_interp.model.network import Logits, Network, PositionIds
+
+
+def narrowed(resid: Stream) -> Stream:
+    """Under autocast on a CPU, a float32 stream would be cast again for every product."""
+    is_mixed = resid.is_cpu and torch.is_autocast_enabled("cpu")
+    return resid.to(torch.get_autocast_dtype("cpu")) if is_mixed else resid
+
+
+def _joined(earlier: Heads, later: Heads) -> Heads:
+    """Stored head by head, which is how attention reads it."""
+    return torch.cat([earlier.transpose(1, 2), later.transpose(1, 2)], dim=2).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class KeyValueCache:
+    """Each layer's keys and values for a grid and the text so far."""
+
+    model: Network
+    keys: list[Heads]
+    values: list[Heads]
+
+    @classmethod
+    def of_grid(cls, model: Network, grid: Int[Tensor, "batch 36"]) -> "KeyValueCache":
+        resid, keys, values = narrowed(model.embed_grid(grid)), [], []
+        for layer, block in model.each_block():
+            # Nothing reads the cells after the last layer, so it needs no queries there.
+            if layer == model.cfg.n_layers - 1:
+                k, v = block.project(resid, ("k", "v"), fused=True)
+            else:
+                q, k, v = block.project(resid, fused=True)
+                resid = block.finish(resid, q, k, v, model.grid_bias(), fused=True)
+            keys.append(k)
+            values.append(v)
+        return cls(model, keys, values)
+
+    def extend(
+        self,
+        text: Int[Tensor, "batch new"],
+        ids: PositionIds,
+        read: Int[Tensor, "read"] | slice | None = None,
+    ) -> tuple[Logits, "KeyValueCache"]:
+        """Return the logits at the new positions in `read`, and the longer cache.
+
+        `ids` spans all the text.
+        """
+        model, new = self.model, text.shape[1]
+        # As a default argument, a slice stops torch 2.11's compiler.
+        read = slice(None) if read is None else read
+        embed = model.embed_text(text)
+        resid = narrowed(embed + model.positions.embed(ids[:, -new:]).to(embed.dtype))
+        bias, keys, values = model.text_bias(ids, new), [], []
+        rotate = rotate_queries = model.rotation(ids[:, -new:])
+        for layer, block in model.each_block():
+            if layer == model.cfg.n_layers - 1:
+                k, v = block.project(resid, ("k", "v"), fused=True)
+                resid, bias = resid[:, read], bias[:, :, read]
+                rotate_queries = model.rotation(ids[:, -new:][:, read])
+                (q,) = block.project(resid, ("q",), fused=True)
+            else:
+                q, k, v = block.project(resid, fused=True)
+            keys.append(_joined(self.keys[layer], rotate(k)))
+            values.append(_joined(self.values[layer], v))
+            resid = block.finish(resid, rotate_queries(q), keys[-1], values[-1], bias, fused=True)
+        return model.unembed(model.ln_final(resid, fused=True)), KeyValueCache(model, keys, values)

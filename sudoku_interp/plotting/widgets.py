@@ -1,0 +1,36 @@
+"""circuitsvis views that work offline."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from circuitsvis.attention import attention_heads
+from jaxtyping import Float
+
+from sudoku_interp.plotting.style import head_labels
+
+
+@dataclass(frozen=True, repr=False)
+class Widget:
+    """HTML with its script inline (1.3 MB). It shows itself in a notebook."""
+
+    html: str
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+
+def attention_widget(
+    patterns: Float[np.ndarray, "head query key"], labels: list[str], layer: int
+) -> Widget:
+    view = attention_heads(
+        attention=patterns.astype(float).round(3),
+        tokens=labels,
+        attention_head_names=head_labels([layer], len(patterns)),
+        # Cells attend to later cells too.
+        mask_upper_tri=False,
+    )
+    # Its own display calls the network, and its offline source leaves the first div open.
+    source = view.local_src.replace('"/>', '"></div>', 1)
+    return Widget(
+        f'<div style="background:white;color:black;overflow:auto;max-width:860px">{source}</div>'
+    )

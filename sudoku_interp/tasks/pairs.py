@@ -1,0 +1,289 @@
+"""Donors and recipients, with their tokens matched by role."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from sudoku_interp.errors import InputError, check_int, listed, unknown
+from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.sudoku.puzzles import Puzzles, puzzle_ids
+from sudoku_interp.tasks import roles
+from sudoku_interp.tasks.batch import AnyProblems, Problems
+from sudoku_interp.tasks.formats import LINE_ROLES, Format
+from sudoku_interp.tasks.roles import Line
+from sudoku_interp.tasks.vocabulary import MAX_TEXT
+
+Tokens = Int[np.ndarray, "n pos"]
+
+
+class Pairs:
+    """Each recipient takes activations from its donor, and is measured at the read-out of `line`.
+
+    Cells are matched with the same cell, and words with the word of the same role. Where
+    `donor_line` differs from `line`, those two lines are matched and no others are.
+    """
+
+    def __init__(
+        self,
+        donor: AnyProblems,
+        recipient: AnyProblems,
+        line: Line = 1,
+        donor_line: Line | None = None,
+    ) -> None:
+        self.donor, self.recipient = Problems.of(donor), Problems.of(recipient)
+        if len(self.donor) != len(self.recipient) or not len(self.donor):
+            raise InputError(
+                f"cannot pair {len(self.donor)} donors with {len(self.recipient)} recipients."
+            )
+        if bool(self.donor.format.lines) != bool(self.recipient.format.lines):
+            raise InputError("a direct answer has no lines to align with a stepwise problem's.")
+        self.line = roles.lines_of(self.recipient, line)
+        self.donor_line = roles.lines_of(self.donor, line if donor_line is None else donor_line)
+
+        self._roles_from = self.donor
+
+    @staticmethod
+    def from_tokens(
+        donor: Any,
+        recipient: Any,
+        readout: int | Sequence[int],
+        roles: Mapping[str, int | Sequence[int]] | None = None,
+    ) -> Pairs:
+        """Return pairs of any two token arrays or tensors of one shape, matched by position.
+
+        Positions count from the first cell, as in `to_tokens`. `readout` is where to measure, in
+        all pairs or in each. `roles` names positions. Besides those, there are "all", "cells",
+        "text", "readout", "r1c1" to "r6c6", and "position36" and so on for the words.
+        """
+        return _TokenPairs(donor, recipient, readout, roles or {})
+
+    def tokens(self, new_words: Sequence[str] = ()) -> Tokens:
+        """Return the recipients' tokens, for a model with these new words."""
+        return self.recipient.tokens_for(new_words)
+
+    @property
+    def formats(self) -> set[Format]:
+        return {self.donor.format, self.recipient.format}
+
+    @property
+    def puzzles(self) -> Puzzles:
+        return puzzle_ids(self.recipient.grids)
+
+    def positions(self, role: str) -> Int[np.ndarray, "n"]:
+        """Return where the one token with this role stands in each recipient."""
+        counts = (mask := self.tokens_with(role)).sum(axis=1)
+        if (counts != 1).any():
+            raise InputError(
+                f"this needs exactly one token with the role {role!r} in each problem, but these "
+                f"have from {counts.min()} to {counts.max()}."
+            )
+        return mask.argmax(axis=1)
+
+    def with_donor(self, donor: Problems) -> Pairs:
+        """Other donors, while each cell keeps the role that it has now."""
+        pairs = Pairs(donor, self.recipient, self.line, self.donor_line)
+        pairs._roles_from = self._roles_from
+        return pairs
+
+    def __len__(self) -> int:
+        return len(self.line)
+
+    def __getitem__(self, index: slice | np.ndarray) -> Pairs:
+        some = Pairs(
+            self.donor[index], self.recipient[index], self.line[index], self.donor_line[index]
+        )
+        some._roles_from = self._roles_from[index]
+        return some
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} pairs from {self.donor.format} into {self.recipient.format}>"
+
+    def reversed(self) -> Pairs:
+        return Pairs(self.recipient, self.donor, self.donor_line, self.line)
+
+    @cached_property
+    def readout(self) -> Int[np.ndarray, "n"]:
+        form = self.recipient.format
+        return roles.text_positions(form, self.line, roles.readout_role(form))
+
+    def readouts(self, all_lines: bool = False) -> Int[np.ndarray, "n read"]:
+        """Where each recipient is measured: at its line's read-out, or at every line's."""
+        form = self.recipient.format
+        if not all_lines or not form.lines:
+            return self.readout[:, None]
+        every = N_CELLS + form.line_positions("readout")
+        if (self.source[:, every] < 0).any():
+            raise InputError("all_lines needs donors with the same lines as their recipients.")
+        return np.tile(every, (len(self), 1))
+
+    @cached_property
+    def source(self) -> Int[np.ndarray, "n pos"]:
+        """For each recipient token, the position of its counterpart in the donor, or -1."""
+        mine, theirs = self.recipient.format, self.donor.format
+        text = [
+            N_CELLS + theirs.position(role) if role in theirs.roles else -1 for role in mine.roles
+        ]
+        source = np.tile([*range(N_CELLS), *text], (len(self), 1))
+        moved = np.flatnonzero(self.line != self.donor_line)
+        for role in LINE_ROLES if mine.lines else ():
+            source[moved[:, None], N_CELLS + mine.line_positions(role)] = -1
+            source[moved, roles.text_positions(mine, self.line[moved], role)] = (
+                roles.text_positions(theirs, self.donor_line[moved], role)
+            )
+        return source
+
+    @cached_property
+    def _cell_roles(self) -> Int[np.ndarray, "n 36"]:
+        # A cell that is the blocker on either side counts as the blocker, and so on.
+        return np.minimum(
+            roles.cell_roles(self.recipient, self.line),
+            roles.cell_roles(self._roles_from, self.donor_line),
+        )
+
+    def tokens_with(self, role: str) -> Bool[np.ndarray, "n pos"]:
+        return roles.role_mask(self.recipient.format, self.line, self._cell_roles, role)
+
+    def where(self, role: str) -> Bool[np.ndarray, "n pos"]:
+        """The recipient tokens with this role that have a counterpart."""
+        return self.tokens_with(role) & (self.source >= 0)
+
+    def check_role(self, role: str, needs_donor: bool = True) -> None:
+        if not self.tokens_with(role).any():
+            raise InputError(
+                f"no token of these pairs has the role {role!r}, so nothing would be patched."
+            )
+        if needs_donor and not self.where(role).any():
+            raise InputError(
+                f"the role {role!r} has no counterpart in the donor. Shared roles: "
+                f"{', '.join(self.shared_roles)}."
+            )
+
+    @property
+    def shared_roles(self) -> list[str]:
+        """The prompt's roles that both sides have, then those of the line up to its read-out."""
+        mine, theirs = self.recipient.format, self.donor.format
+        end = mine.position("line1.row_word" if mine.lines else "solution")
+        line = LINE_ROLES[: LINE_ROLES.index("readout") + 1] if mine.lines else ()
+        return [*(role for role in mine.roles[:end] if role in theirs.roles), *line]
+
+    @property
+    def token_roles(self) -> list[str]:
+        """A role for each single token that both sides have: "r1c1" to "r6c6", then the words."""
+        matched = np.flatnonzero((self.source >= 0).any(axis=0))
+        names = (*roles.PLACES, *self.recipient.format.roles)
+        return [names[position] for position in matched]
+
+    @property
+    def unmatched(self) -> list[str]:
+        """The roles of recipient tokens, up to the read-out, with no counterpart in the donor."""
+        alone = (self.source < 0) & (np.arange(self.source.shape[1]) <= self.readout[:, None])
+        return [
+            self.recipient.format.roles[at - N_CELLS] for at in np.flatnonzero(alone.any(axis=0))
+        ]
+
+
+def _as_tokens(name: str, given: Any) -> Tokens:
+    tokens = np.atleast_2d(given.tolist() if hasattr(given, "tolist") else given)
+    fits = tokens.ndim == 2 and N_CELLS < tokens.shape[1] <= N_CELLS + MAX_TEXT and len(tokens)
+    if not fits or tokens.dtype.kind not in "iu":
+        raise InputError(
+            f"the {name} must be token ids of shape [batch, {N_CELLS} cells + 1 to {MAX_TEXT} "
+            f"words]; got {tokens.dtype} of shape {list(tokens.shape)}."
+        )
+    return tokens.astype(np.int64)
+
+
+class _TokenPairs(Pairs):
+    """Here `donor` and `recipient` are arrays of tokens."""
+
+    donor: Any
+    recipient: Any
+
+    def __init__(self, donor: Any, recipient: Any, readout: Any, named: Mapping[str, Any]) -> None:
+        self.donor, self.recipient = _as_tokens("donor", donor), _as_tokens("recipient", recipient)
+        n, length = self.recipient.shape
+        if self.donor.shape != (n, length):
+            raise InputError(
+                f"the donor has shape {self.donor.shape}, and the recipient {(n, length)}."
+            )
+        read = [check_int("readout", at, N_CELLS, length - 1) for at in listed(readout)]
+        if len(read) not in (1, n):
+            raise InputError(f"give one readout, or one for each of {n} pairs; got {len(read)}.")
+        self.readout, self.line = np.resize(read, n), np.ones(n, dtype=int)
+        self._names = [*roles.PLACES, *(f"position{at}" for at in range(N_CELLS, length))]
+        self._roles: dict[str, Any] = {
+            **dict(zip(roles.GROUP_ROLES, np.s_[:, :N_CELLS, N_CELLS:], strict=True)),
+            **{name: at for at, name in enumerate(self._names)},
+        }
+        for name, places in named.items():
+            if name == "readout" and listed(places) != read:
+                raise InputError(f"the role 'readout' must stand at the readout, {readout}.")
+            self._roles[name] = [check_int(name, at, 0, length - 1) for at in listed(places)]
+        self._named = list(named)
+
+    def tokens(self, new_words: Sequence[str] = ()) -> Tokens:
+        return self.recipient
+
+    @property
+    def formats(self) -> set[Format]:
+        return set()
+
+    @property
+    def puzzles(self) -> Puzzles:
+        return puzzle_ids(self.recipient[:, :N_CELLS])
+
+    def __getitem__(self, index: slice | np.ndarray) -> Pairs:
+        some = copy(self)
+        for name in ("donor", "recipient", "readout", "line"):
+            setattr(some, name, getattr(self, name)[index])
+        return some
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} pairs of {self.recipient.shape[1]} tokens>"
+
+    def with_donor(self, donor: Any) -> Pairs:
+        other = copy(self)
+        other.donor = _as_tokens("donor", donor)
+        return other
+
+    def reversed(self) -> Pairs:
+        other = copy(self)
+        other.donor, other.recipient = self.recipient, self.donor
+        return other
+
+    def readouts(self, all_lines: bool = False) -> Int[np.ndarray, "n read"]:
+        if all_lines:
+            raise InputError("pairs made from tokens have no lines, so leave out all_lines.")
+        return self.readout[:, None]
+
+    @property
+    def source(self) -> Int[np.ndarray, "n pos"]:
+        return np.indices(self.recipient.shape)[1]
+
+    def tokens_with(self, role: str) -> Bool[np.ndarray, "n pos"]:
+        if role == "readout":
+            return self.source == self.readout[:, None]
+        if role not in self._roles:
+            known = [*self._named, "readout", *roles.GROUP_ROLES, "r1c1", self._names[N_CELLS]]
+            raise unknown("role for these tokens:", role, known)
+        mask = np.zeros(self.recipient.shape, dtype=bool)
+        mask[:, self._roles[role]] = True
+        return mask
+
+    @property
+    def shared_roles(self) -> list[str]:
+        return self._named or self._names[N_CELLS : self.readout.max() + 1]
+
+    @property
+    def token_roles(self) -> list[str]:
+        return list(self._names)
+
+    @property
+    def unmatched(self) -> list[str]:
+        return []

@@ -1,1 +1,0 @@
-"""Boards, figures, circuitsvis widgets and the HTML report."""
