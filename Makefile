@@ -19,7 +19,7 @@ test-all: $(VENV)/.extras
 	$(MAKE) check-install
 
 check-install: $(READY)
-	$(BIN)/python tools/check_install.py
+	$(BIN)/python tests/check_install.py
 
 notebooks: $(VENV)/.jupyter
 	$(BIN)/jupyter lab --config=notebooks/lab.json notebooks/1_tour.ipynb
@@ -34,7 +34,7 @@ bench-quick: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py --quick
 
 bench: $(VENV)/.bench
-	$(BIN)/python benchmarks/run.py --out results/benchmarks.json
+	$(BIN)/python benchmarks/run.py --out probes/results/benchmarks.json
 
 gpu-pack: $(READY)
 	$(BIN)/python benchmarks/gpu_pack.py

@@ -1,6 +1,6 @@
 """Take what one command of the GPU job wrote into the repository.
 
-Figures and finished runs' records go to results/gpu/. Logs and weights go to the packed job's
+Figures and finished runs' records go to probes/results/gpu/. Logs and weights go to the packed job's
 `work` folder, so that the job resumes from them wherever it is copied next.
 """
 
@@ -17,7 +17,7 @@ from gpu_pack import JOB, ROOT
 
 from sudoku_interp.storage.files import read_arrays
 
-RESULTS = ROOT / "results" / "gpu"
+RESULTS = ROOT / "probes" / "results" / "gpu"
 
 
 def _progress(run: Path) -> float:

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +8,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from sudoku_interp import RECIPES, Grid, HookedSudokuTransformer, SudokuConfig
+from sudoku_interp import CONDITIONS, RECIPES, Grid, HookedSudokuTransformer, SudokuConfig
+from sudoku_interp.model.positions import SCHEMES
+from sudoku_interp.tasks.formats import TASKS
+from sudoku_interp.tasks.splits import SPLITS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -25,6 +29,22 @@ def outside_data(name):
     if not folder.is_dir():
         pytest.skip(f"the outside test files are not in {folder}")
     return folder
+
+
+def example_plugin(folder):
+    """The examples of docs/extending.md, as the file that the page asks for."""
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/extending.md").read_text())
+    (folder / "mine.py").write_text("\n".join(blocks))
+    return folder / "mine.py"
+
+
+@pytest.fixture(autouse=True)
+def forget_registered_names():
+    before = [(names, dict(names)) for names in (CONDITIONS, RECIPES, SCHEMES, SPLITS, TASKS)]
+    yield
+    for names, items in before:
+        names.clear()
+        names.update(items)
 
 
 def tiny_model(norm="post", positions="sinusoidal", **options):

@@ -40,7 +40,7 @@ class Case:
         return f"hypotheses-digit-{self.digit}"
 
     def twins(self, source: Source, n: int, line: int | None) -> tuple[Twins, list[Twins]]:
-        """Return twins of this case, and as many within distribution: for a digit, their rotations."""
+        """Return twins of this case, and as many within distribution: for a digit, rotations."""
         if self.digit:
             base = source.twins(n, None, line)
             return base.with_digit(self.digit), [

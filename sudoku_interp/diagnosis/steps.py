@@ -1,4 +1,4 @@
-"""The steps of `localise`, in order. Each reads what the earlier ones recorded, and adds its own."""
+"""The steps of `localise`, in order. Each reads the earlier ones' records, and adds its own."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

@@ -130,7 +130,7 @@ class Reach:
         return type(self)(self.moved[:, at], self.keys[:, at], self.queries[:, at], self.rows[at])
 
     def packs(self, tokens: int, most: int) -> Iterator[slice]:
-        """Yield runs of at most `most` variants, each of which recomputes at most `tokens` a layer."""
+        """Yield runs of at most `most` variants, which recompute at most `tokens` a layer."""
         sizes = (self.keys | self.queries).sum(axis=2).T
         start, total = 0, np.zeros(len(self.keys), dtype=int)
         for index, size in enumerate(sizes):

@@ -110,7 +110,8 @@ class Intervention:
             if not isinstance(new, Tensor) or new.shape != shape:
                 found = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
                 raise InputError(
-                    f"the function at {self.site} must return a tensor of shape {list(shape)}, not {found}."
+                    f"the function at {self.site} must return a tensor of shape "
+                    f"{list(shape)}, not {found}."
                 )
             return scene.scatter(self.site, where, new.to(old))
 

@@ -126,7 +126,7 @@ class Pack:
         return _select(value, 1, self._index(np.flatnonzero(wanted[held])))
 
     def _merged(self, layer: int, kind: str, wanted: Held, held: Held, value: Tensor) -> Tensor:
-        """Return the activation at `wanted`: `value` where it is `held`, and else the unedited one."""
+        """Return the activation at `wanted`: `value` where it is `held`, else the unedited one."""
         if held[wanted].all():
             return value
         cached = self._cached(layer, kind, np.nonzero(wanted)[1])
@@ -180,7 +180,7 @@ def _select(value: Tensor, axis: int, index: Tensor | slice) -> Tensor:
 def _visibility(
     queries: Held, keys: Held
 ) -> tuple[Int[np.ndarray, "old"], Int[np.ndarray, "key"], Bool[np.ndarray, "query key"]]:
-    """Return the unedited keys in use; the position of each key, those first; and which a query may see.
+    """Return the unedited keys in use, every key's position, and which keys a query may see.
 
     Whether one position may attend to another is left to the model's own mask.
     """

@@ -145,7 +145,7 @@ class Run:
     def at(
         self, hook: str, positions: Int[np.ndarray, "batch"], rotated: bool = False
     ) -> Float[Tensor, "batch ..."]:
-        """Return a kept activation at one token of each problem. In a pattern, that is the query."""
+        """Return a kept activation at one token of each problem: in a pattern, at that query."""
         value = position_first(hook.rpartition("hook_")[2], self.cache[hook])
         value = self.rotate(value) if rotated else value
         return value[torch.arange(len(value), device=value.device), send(positions, value.device)]

@@ -33,7 +33,7 @@ def _shifted(wanted: Tensor, key: int, scores: Tensor) -> Tensor:
 def patch_attention_to_digit(
     model: HookedSudokuTransformer, twins: Twins, donor: Twins
 ) -> Float[np.ndarray, "layer n"]:
-    """Return the twin difference when every head up to each layer attends to the digit as in `donor`.
+    """Return the twin difference when heads up to each layer attend to the digit as in `donor`.
 
     Both twins' scores for that token move by the same amount, so no answer can leak.
     """

@@ -67,7 +67,7 @@ def sources(
     roles: list[str],
     groups: Int[np.ndarray, "n pos"],
 ) -> list[dict[str, Any]]:
-    """Return, for each head and role that it attends to, the loss when those values are resampled."""
+    """Return, for each head and role that it attends to, the loss if its values are resampled."""
     pairs, heads = (
         both_twins(twins).with_donor(Problems.of([donors] * 2)),
         [s for s in sites if s.kind == "z"],

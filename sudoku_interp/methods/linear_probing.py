@@ -156,7 +156,8 @@ def linear_probe(
     for test, sample in zip(tests, asked, strict=True):
         if unseen := np.setdiff1d(sample.labels, known.labels).tolist():
             raise InputError(
-                f"{test!r} has {'candidates' if target == 'candidate' else 'labels'} {unseen}, which no training problem has."
+                f"{test!r} has {'candidates' if target == 'candidate' else 'labels'} "
+                f"{unseen}, which no training problem has."
             )
     arbitrary = make_rng(seed).choice(known.labels, N_CELLS * SIZE)
 

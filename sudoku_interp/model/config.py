@@ -119,5 +119,5 @@ class SudokuConfig(TransformerLensConfig):
         return self.d_model * (self.n_layers * each + 2 * self.d_vocab)
 
     def stored(self) -> dict[str, Any]:
-        """Return the fields that a checkpoint keeps: not the device, nor which hooks are switched on."""
+        """Return the fields that a checkpoint keeps. The device and hook switches are not kept."""
         return {name: getattr(self, name) for name in _STORED}

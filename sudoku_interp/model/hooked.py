@@ -118,8 +118,8 @@ class HookedSudokuTransformer(LensNetwork):
                 if hasattr(type(module), key) and callable(value) and key != "_compiled_call_impl"
             ]:
                 raise InputError(
-                    f"a copy cannot honour hooks or changed code, and {name or 'model'}.{own[0]} is "
-                    "replaced on this one object. Override it in a subclass instead."
+                    f"a copy cannot honour hooks or changed code, and {name or 'model'}.{own[0]} "
+                    "is replaced on this one object. Override it in a subclass instead."
                 )
         copy = deepcopy(self).float().requires_grad_().eval()
         copy.zero_grad()
@@ -174,7 +174,7 @@ class HookedSudokuTransformer(LensNetwork):
         """Return the grid, then the full correct text. Mixed lengths get `<PAD>` on the right."""
         if options or isinstance(problems, str):
             raise InputError(
-                "to_tokens takes problems, such as hidden_singles(n), and neither text nor options. "
+                "to_tokens takes problems, such as hidden_singles(n), and no text or options. "
                 "For TransformerLens's tools that start from text, such as detect_head, use "
                 "attention_patterns(model, problems) or model.run_with_cache(tokens)."
             )
@@ -186,7 +186,7 @@ class HookedSudokuTransformer(LensNetwork):
         return torch.as_tensor(np.concatenate(padded), device=self.device)
 
     def to_str_tokens(self, source: AnyProblems | Tensor) -> Any:
-        """Return labels such as "r2c1=3" and "<SOS>": a list, or for several sequences a list of lists."""
+        """Return labels such as "r2c1=3" and "<SOS>": a list, or a list for each sequence."""
         tokens = torch.atleast_2d(source) if isinstance(source, Tensor) else self.to_tokens(source)
         if tokens.shape[1] < N_CELLS:
             raise InputError(f"a sequence starts with {N_CELLS} cells; got {tokens.shape[1]} ids.")

@@ -92,7 +92,7 @@ class Network(HookedRootModule):
         return self.positions.bias(cells, cells)
 
     def text_bias(self, ids: PositionIds, n_queries: int) -> Bias:
-        """Return the mask and position bias from the last `n_queries` text tokens to every token."""
+        """Return the mask and position bias from the last `n_queries` words to every token."""
         length, keys = ids.shape[1], ids
         if self.positions.biases_cells:
             cells = torch.arange(-N_CELLS, 0, device=ids.device)
@@ -225,7 +225,7 @@ class Network(HookedRootModule):
         return tokens
 
     def is_hooked(self) -> bool:
-        """Return whether any hook is attached, through TransformerLens or through PyTorch itself."""
+        """Return whether any hook is attached, through TransformerLens or PyTorch itself."""
         kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
         everywhere = any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
         return everywhere or any(getattr(m, kind) for m in self.modules() for kind in kinds)

@@ -15,7 +15,7 @@ from sudoku_interp.tasks.vocabulary import MAX_TEXT
 
 
 class Positions(nn.Module):
-    """A scheme that tells nothing. A subclass overrides any of its methods, and may hold weights."""
+    """A scheme that tells nothing. A subclass overrides any method, and may hold weights."""
 
     #: Whether `bias` covers the cells too. They then have the ids -36 to -1, in reading order.
     biases_cells = False

@@ -167,7 +167,7 @@ class SweepFile:
         return [path] if path.exists() else sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207
 
     def _probe(self, spec: str) -> tuple[str, str, Path | None, set[str] | None]:
-        """Return its label, its name for the worker, its file, and its options if those are known."""
+        """Return its label, its name for the worker, its file, and its options if known."""
         file, _, function = spec.partition(".py:")
         if not function:
             check_choice("probe (or FILE.py:FUNCTION)", spec, PROBES)

@@ -114,7 +114,7 @@ def _digits_by_answer(
     can = rules.candidates(grids)
 
     def fits_elsewhere(house: int) -> np.ndarray:
-        return can[:, HOUSEMATES[house]].any(axis=2)
+        return np.asarray(can[:, HOUSEMATES[house]].any(axis=2))
 
     elsewhere = fits_elsewhere(house)
     yes, no = can & ~elsewhere, can & elsewhere

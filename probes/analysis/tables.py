@@ -64,7 +64,7 @@ def updated(page: str, claims: pd.DataFrame, table: pd.DataFrame) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--page", type=Path, default=ROOT / "docs/results.md")
+    parser.add_argument("--page", type=Path, default=ROOT.parent / "docs/results.md")
     parser.add_argument("--claims", type=Path, default=ROOT / "results/reproduction/claims.csv")
     parser.add_argument("--table", type=Path, default=ROOT / "results/study/table.csv")
     args = parser.parse_args()

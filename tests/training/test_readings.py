@@ -18,7 +18,7 @@ from sudoku_interp.training.settings import Settings
 from sudoku_interp.training.trainer import Trainer
 
 HIDDEN = si.hidden_singles(4)
-SCREEN = runpy.run_path(ROOT / "sweeps/screen.py")
+SCREEN = runpy.run_path(ROOT / "probes/sweeps/screen.py")
 
 
 def trainer_with(recipe=None, **changes):
@@ -84,7 +84,7 @@ def test_word_scale_shrinks_the_words_alone():
 
 
 def test_the_screen_s_sweep_file_is_its_design_on_pilot_seeds():
-    path = ROOT / "sweeps/screen.toml"
+    path = ROOT / "probes/sweeps/screen.toml"
     assert path.read_text() == SCREEN["sweep_file"]()
     jobs = SweepFile.read(path).jobs({})
     assert {job.settings["pool"] for job in jobs} == {"validation"}

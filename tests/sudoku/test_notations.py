@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sudoku_interp import Grid, InputError, read_grids
-from sudoku_interp.sudoku.notations import parse_grids
+from sudoku_interp.sudoku.grid import parse_grids
 
 LINE = str(GRID)
 ZEROS = LINE.replace(".", "0")

@@ -1,6 +1,6 @@
 """The design of the screen: which readings of the paper each pilot run takes.
 
-    python sweeps/screen.py    # writes sweeps/screen.toml
+    python probes/sweeps/screen.py    # writes probes/sweeps/screen.toml
 
 It is a fractional factorial of 128 runs. Run numbers count from 0, and a factor takes its other
 reading in the runs whose number has an odd count of ones under the factor's mask. The lowest two

@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "results/cause-summary")
     args = parser.parse_args()
     if not (args.sweep / "table.csv").is_file():
-        parser.error(f"{args.sweep} has no table.csv; run its file in sweeps/ first")
+        parser.error(f"{args.sweep} has no table.csv; run its file in probes/sweeps/ first")
     found = cases(pd.read_csv(args.sweep / "table.csv"))
     args.out.mkdir(parents=True, exist_ok=True)
     found.to_csv(args.out / "cases.csv", index=False)

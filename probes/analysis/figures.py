@@ -111,7 +111,7 @@ def main() -> None:
     args = parser.parse_args()
     for folder in (args.study, args.mistakes):
         if not (folder / "table.csv").is_file():
-            parser.error(f"{folder} has no table.csv; run its file in sweeps/ first")
+            parser.error(f"{folder} has no table.csv; run its file in probes/sweeps/ first")
     table, mistakes = (pd.read_csv(folder / "table.csv") for folder in (args.study, args.mistakes))
     args.out.mkdir(parents=True, exist_ok=True)
     for number, figure in enumerate((figure_1(table), figure_2(), figure_3(table)), 1):

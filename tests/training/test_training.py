@@ -56,7 +56,9 @@ def test_a_changed_width_suits_every_recipe(name, width):
 
 
 def test_the_frozen_recipe_is_the_one_that_was_piloted():
-    trial = json.loads((ROOT / "results/pilots/w1-columns-curriculum-seed100.json").read_text())
+    trial = json.loads(
+        (ROOT / "probes/results/pilots/w1-columns-curriculum-seed100.json").read_text()
+    )
     assert si.RECIPES["fast-2"] == si.Recipe(**{**trial["recipe"], "name": "fast-2"})
 
 

@@ -15,13 +15,16 @@ from sudoku_interp.plotting import style
 
 ROOT = Path(__file__).parent.parent
 BASE = "digits-unpadded"
-#: As sweeps/predictions.toml states them: two conditions, a bound on the first's lead in points,
-#: and whether the lead lies above it.
+#: Two conditions, a bound on the first's lead in held-out whole sequences, in points, and whether
+#: the lead lies above it. These were written before the runs of sweeps/predictions.toml.
 PREDICTIONS = (
+    # No fixed position is left to rely on.
     ("digits-shifted", BASE, 20, True),
+    # The digit's position matters, and not the lines'.
     ("digits-aligned", BASE, 20, True),
     ("digits-spaced", BASE, 20, False),
     ("digits-spaced", "digits-aligned", 0, False),
+    # The token alone now finds the digit.
     ("digits-own-tokens", BASE, 20, True),
 )
 #: Stages of training, as accuracy within distribution. Always saying no scores about 50.
@@ -126,7 +129,7 @@ def main() -> None:
     folders = args.study, args.predictions
     for folder in folders:
         if not (folder / "table.csv").is_file():
-            parser.error(f"{folder} has no table.csv; run its file in sweeps/ first")
+            parser.error(f"{folder} has no table.csv; run its file in probes/sweeps/ first")
     table = pd.concat([pd.read_csv(folder / "table.csv") for folder in folders])
     final = held_out(table, BASE)
     curves = {seed: curve for seed, curve in read_curves(args.study).items() if seed in final}

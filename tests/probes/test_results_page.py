@@ -6,14 +6,14 @@ import tables
 from conftest import ROOT
 
 PAGE = ROOT / "docs/results.md"
-CLAIMS = ROOT / "results/reproduction/claims.csv"
-TABLE = ROOT / "results/study/table.csv"
+CLAIMS = ROOT / "probes/results/reproduction/claims.csv"
+TABLE = ROOT / "probes/results/study/table.csv"
 
 
 def test_the_page_shows_the_results_as_they_are():
     page, table = PAGE.read_text(), pd.read_csv(TABLE)
     assert tables.updated(page, pd.read_csv(CLAIMS), table) == page
-    recorded = {path.stem for path in (ROOT / "results/study/records").glob("*.json")}
+    recorded = {path.stem for path in (ROOT / "probes/results/study/records").glob("*.json")}
     assert set(table["job"]) == recorded
 
 

@@ -7,6 +7,7 @@ import sys
 
 import pandas as pd
 import pytest
+from conftest import example_plugin
 from sweeping import COMMAND, probe_file, training_file, wait_for, workers_under
 
 from sudoku_interp import InputError, sweep
@@ -92,3 +93,18 @@ def test_without_ray_the_error_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(InputError, match=r"\[ray\]"):
         sweep(training_file(tmp_path), address="auto")
+
+
+@pytest.mark.slow
+def test_plug_ins_reach_ray_workers(cluster, tmp_path):
+    _, address, env = cluster
+    example_plugin(tmp_path)
+    names = ["my-positions", "my-split", "my-task", "my-mask"]
+    (path := tmp_path / "s.toml").write_text(
+        f'plugins = ["mine.py"]\n[[train]]\nconditions = {names}\nrecipe = "small"\nsteps = 2'
+    )
+    done = subprocess.run([*COMMAND, path, *address], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    table = pd.read_csv(tmp_path / "s-results/table.csv")
+    assert set(table["condition"]) == set(names)
+    assert set(table[table["set"] == "holds"]["condition"]) == {"my-task"}

@@ -118,7 +118,7 @@ def test_jobs_share_out_the_gpus(tmp_path, monkeypatch):
 def test_the_study_files_hold_every_run(name, recipe):
     from sudoku_interp import CONDITIONS
 
-    jobs = jobs_of(ROOT / "sweeps" / f"{name}.toml")
+    jobs = jobs_of(ROOT / "probes" / "sweeps" / f"{name}.toml")
     runs = {(job.labels["condition"], job.labels["seed"]) for job in jobs}
     assert {job.labels["recipe"] for job in jobs} == {recipe}
     assert runs >= {(condition, seed) for condition in list(CONDITIONS)[:15] for seed in range(5)}

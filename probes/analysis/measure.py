@@ -137,7 +137,7 @@ def localise(puzzles: Path) -> None:
         if name == "default":
             results: Any = diagnosis.results
             results["figure-2"].plot(results["attention"].blocker_layer).savefig(
-                ROOT / "docs" / "figure-2.png", dpi=110
+                ROOT.parent / "docs" / "figure-2.png", dpi=110
             )
         (RESULTS / "localise").mkdir(exist_ok=True)
         (RESULTS / "localise" / f"{name}.json").write_text(flat_json(diagnosis.report) + "\n")

@@ -42,7 +42,7 @@ def test_seeds_are_consecutive_and_a_newer_recipe_drops_none():
 @every_model
 def test_scores_match_the_results(shipped):
     record = shipped.provenance
-    recorded = ROOT / "results" / "runs" / shipped.recipe / f"{shipped.path.stem}.json"
+    recorded = ROOT / "probes" / "results" / "runs" / shipped.recipe / f"{shipped.path.stem}.json"
     assert json.loads(recorded.read_text())["scores"] == record.scores
     assert ("held_out" in record.scores) == (record.condition.split.kind != "all")
     assert {w.dtype for w in read_checkpoint(shipped.path).weights.values()} == {
