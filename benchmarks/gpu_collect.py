@@ -1,7 +1,7 @@
 """Take what one command of the GPU job wrote into the repository.
 
-Figures and finished runs' records go to probes/results/gpu/. Logs and weights go to the packed job's
-`work` folder, so that the job resumes from them wherever it is copied next.
+Figures and finished runs' records go to probes/results/gpu/. Logs and weights go to the packed
+job's `work` folder, so that the job resumes from them wherever it is copied next.
 """
 
 import argparse

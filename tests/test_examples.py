@@ -5,9 +5,11 @@ import runpy
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 from conftest import ROOT
+from matplotlib.figure import Figure
 
 import sudoku_interp as si
 
@@ -29,13 +31,43 @@ def test_scripts_use_only_the_public_interface(script):
     assert set(re.findall(r"\bsi\.(\w+)", source)) <= set(si.__all__)
 
 
+def plotted(figure):
+    """Every finite number that a figure draws as an image, a line, a bar or a point."""
+    arrays = []
+    for axes in figure.axes:
+        arrays += [image.get_array() for image in axes.images]
+        arrays += [line.get_xydata() for line in axes.lines]
+        arrays += [marks.get_offsets() for marks in axes.collections]
+        arrays += [bar.get_patch_transform().get_matrix() for bar in axes.patches]
+    return np.ma.masked_invalid(np.concatenate([[], *map(np.ravel, arrays)])).compressed()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
-def test_scripts_write_a_table_and_figures(tmp_path, script):
-    command = [sys.executable, script, "digits-unpadded:1", "-n", "4", "--out", tmp_path]
-    subprocess.run(command, check=True, cwd=tmp_path)
-    assert set(pd.read_csv(tmp_path / f"{script.stem}.csv")["model"]) == {"digits-unpadded-1"}
-    assert list(tmp_path.rglob("*.png"))
+def test_a_script_s_table_and_figures_come_from_the_model(tmp_path, monkeypatch, script):
+    drawn, savefig = {}, Figure.savefig
+
+    def keep(figure, path, **options):
+        drawn[str(path)] = plotted(figure)
+        savefig(figure, path, **options)
+
+    monkeypatch.setattr(Figure, "savefig", keep)
+    monkeypatch.syspath_prepend(script.parent)
+    models = ["digits-unpadded:1", "digits-unpadded:2"]
+    monkeypatch.setattr(sys, "argv", [script.name, *models, "-n", "4", "--out", str(tmp_path)])
+    runpy.run_path(script, run_name="__main__")
+
+    table = pd.read_csv(tmp_path / f"{script.stem}.csv").set_index("model").select_dtypes(float)
+    first, second = (table.loc[[f"digits-unpadded-{seed}"]].to_numpy() for seed in (1, 2))
+    assert np.isfinite(first).any(axis=1).mean() > 0.5
+    assert not np.array_equal(first, second, equal_nan=True)
+    assert set(drawn) == set(map(str, tmp_path.rglob("*.png")))
+    assert all(len(set(numbers)) > 1 for numbers in drawn.values())
+    first, second = (
+        np.concatenate([x for path, x in drawn.items() if f"unpadded-{seed}" in path])
+        for seed in (1, 2)
+    )
+    assert not np.array_equal(first, second)
 
 
 @pytest.mark.slow

@@ -319,7 +319,11 @@ def test_a_bfloat16_checkpoint_is_refused(model, tmp_path):
 
 
 def test_a_sweep_keeps_tiny_and_infinite_numbers_and_notices_a_changed_helper(tmp_path):
-    code = "from helper import TINY\ndef measure(model):\n  return {'a': TINY, 'b': float('inf'), 'c': float('nan')}"
+    code = (
+        "from helper import TINY\n"
+        "def measure(model):\n"
+        "    return {'a': TINY, 'b': float('inf'), 'c': float('nan')}"
+    )
     (tmp_path / "helper.py").write_text("from deeper import TINY")
     (tmp_path / "deeper.py").write_text("TINY = 1.23e-14")
     path = probe_file(tmp_path, code)

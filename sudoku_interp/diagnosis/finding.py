@@ -212,10 +212,10 @@ def _repair(repair: Recovery, verdict: str) -> str:
     )
     if repair["recovery_on_all_lines"]:
         text += f" Over all five lines it recovers {percent(repair['recovery_on_all_lines'])}."
-    if strangers := repair["with_strangers"]:
+    if unrelated := repair["with_strangers"]:
         text += (
             " With donors on unrelated grids, the share with every number and answer right "
-            f"goes from {strangers['before']['value']:.0%} to {percent(strangers['after'])}."
+            f"goes from {unrelated['before']['value']:.0%} to {percent(unrelated['after'])}."
         )
     if verdict == "not localised":
         return (

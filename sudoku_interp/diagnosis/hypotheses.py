@@ -94,7 +94,7 @@ def _row(name: str, test: str, values: Values, whole: Values, twins: Twins) -> H
 def weigh_hypotheses(
     model: HookedSudokuTransformer, twins: Twins, fresh: Twins, digit: int
 ) -> HypothesisResult:
-    """Test addressing, transport, matching and context for one candidate digit.
+    """Return the evidence for addressing, transport, matching and context, for one digit.
 
     Heads and layers are chosen on `twins`, and measured on `fresh`. Several hypotheses may hold.
     """

@@ -51,12 +51,12 @@ def _require_equal(what: str, found: Tensor, plain: Tensor) -> None:
 
 def _check_training(model: HookedSudokuTransformer, problems: Problems) -> None:
     """Two texts share each grid, as they do in training. The gradients must agree too."""
-    each = [model.to_tokens(some)[:, :-1] for some in (problems, problems.as_naked_singles())]
+    each = [model.to_tokens(some) for some in (problems, problems.as_naked_singles())]
     texts = [
         Text(
-            x[:, N_CELLS:],
-            model.position_ids(x),
-            torch.arange(11, x.shape[1] - N_CELLS, device=x.device),
+            x[:, N_CELLS:-1],
+            model.position_ids(x[:, :-1]),
+            torch.arange(11, x.shape[1] - N_CELLS - 1, device=x.device),
         )
         for x in each
     ]

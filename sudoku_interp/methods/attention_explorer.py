@@ -110,7 +110,7 @@ def _attention(model: HookedSudokuTransformer, tokens: np.ndarray) -> np.ndarray
 
 
 def explore(models: Models, problem: Problem) -> Exploration:
-    """An explorer: pick a model, layer, head and digit, and click a token to see where it looks."""
+    """Return a page on which you pick a head and a digit, and see where each token attends."""
     named, one = _named(models), Problems.of(problem)
     if len(one) != 1:
         raise InputError(f"the explorer shows one problem, not {len(one)}.")

@@ -143,7 +143,7 @@ def attention_patterns(
     *,
     line: Line | None = None,
 ) -> AttentionResult:
-    """Every head's attention from the tokens of one role: by default the read-out of line 1.
+    """Return every head's attention from one role's tokens: by default line 1's read-out.
 
     Twins stand for their blocked problems at their own lines. Problems without the role are left
     out.
@@ -158,7 +158,7 @@ def figure_2(
     *,
     line: int | None = None,
 ) -> RotatedAttention:
-    """The attention of one problem under all six rotations of its digits."""
+    """Return the attention of one problem under all six rotations of its digits."""
     one, lines = _with_lines(problem, line)
     if len(one) != 1:
         raise InputError(f"figure_2 draws one problem, not {len(one)}; see attention_patterns.")
@@ -208,12 +208,12 @@ def _attend(
     problems, lines, mask = problems[present], lines[present], mask[present]
     pairs = Pairs(problems, problems, lines)
     hooks = [hook_name("pattern", layer) for layer in range(model.cfg.n_layers)]
-    kept: list[Tensor] = []
+    kept: list[np.ndarray] = []
 
     def work(at: slice) -> list[Tensor]:
         run = Run(model, pairs[at], hooks, whole=True)
         patterns = torch.stack([run.cache[hook] for hook in hooks], dim=1).float()
-        kept.extend(patterns[: KEPT_PATTERNS - len(kept)].half().cpu())
+        kept.extend(patterns[: KEPT_PATTERNS - len(kept)].half().cpu().numpy())
         shares = send(
             (mask[at] / mask[at].sum(axis=1, keepdims=True)).astype(np.float32), model.device
         )
@@ -236,7 +236,7 @@ def _attend(
         "logit_difference": differences,
         "truth": problems.line_answers[each, lines - 1] if form.lines else problems.answers,
         "held_out_digits": list(split.held_out_digits),
-        "patterns": torch.stack(kept).numpy(),
+        "patterns": np.stack(kept),
     }
 
 

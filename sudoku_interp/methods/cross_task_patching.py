@@ -56,7 +56,7 @@ def patch_naked_into_hidden(
     reference: Reference = None,
     metric: Metric | None = None,
 ) -> PatchResult:
-    """Patch a Naked Single on the same grid, digit and cell into each Hidden Single, and back.
+    """Return the effects of patching each Hidden Single from its Naked Single, and back.
 
     The first direction shows what suffices to restore the Hidden Single, and the second what breaks
     the Naked Single. Both are shares of the gap between `reference` and `twins`, as in `twin_gap`.
@@ -76,7 +76,7 @@ def patch_layouts(
     *,
     metric: Metric | None = None,
 ) -> PatchResult:
-    """Patch between padded Naked Singles, which align with a Hidden Single, and unpadded ones.
+    """Return the effects of patching between padded and unpadded Naked Singles.
 
     The layout that the model was trained on is the first donor. The other is new to it for every
     digit, so run a trained digit beside a held-out one.

@@ -88,7 +88,7 @@ def digit_rotation(
     line: int = 1,
     seed: int = 0,
 ) -> RotationResult:
-    """Rotate grid and prompt through all six digits, and ablate each head's output at `role`.
+    """Return accuracy under all six digit rotations, with each head ablated at `role`.
 
     The mean is taken at each position over all problems and rotations, and a resample comes from
     another puzzle at a random rotation. So neither keeps the identity of the candidate digit.

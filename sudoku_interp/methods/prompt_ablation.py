@@ -81,7 +81,7 @@ def in_context(
 def cross_contexts(
     model: HookedSudokuTransformer, twins: Twins, digits: Sequence[int] = DIGITS
 ) -> ContextResult:
-    """Cross where a Hidden Single's digit and lines stand with the eight words before them.
+    """Return the twin difference for each position of the digit and each context before it.
 
     The words are present, swapped for a Full House's, replaced by `<PAD>`, or masked. Early and
     masked is the unpadded Naked Single; late with pads is the padded one.

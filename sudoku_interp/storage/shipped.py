@@ -24,6 +24,7 @@ class Shipped:
 
 @cache
 def shipped_models() -> tuple[Shipped, ...]:
+    """Return the path and the training record of every model that comes with the package."""
     found = [
         Shipped(path, provenance)
         for path in FOLDER.glob("*/*.safetensors")

@@ -19,7 +19,7 @@ _BOMS = (
 
 
 def read_grids(path: str | os.PathLike[str], *, transpose: bool = False) -> list[Grid]:
-    """Every grid in a file of any known notation and encoding. "-" is standard input."""
+    """Return every grid in a file of any known notation. "-" is standard input."""
     name = "standard input" if path == "-" else str(path)
     try:
         if path == "-":

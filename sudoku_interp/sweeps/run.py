@@ -45,7 +45,7 @@ def sweep(
     progress: bool = True,
     plugins: Sequence[PathLike] = (),
 ) -> SweepResult:
-    """Run a sweep file's trainings and probes here, or on the Ray cluster at `address`.
+    """Run a sweep file here, or on the Ray cluster at `address`, and return its table.
 
     At most `jobs` run at once. A killed worker is started again up to `retries` times, and a
     training resumes from its last save. `device` overrides the file's GPU needs. Every worker

@@ -13,7 +13,7 @@ from sudoku_interp.tasks.formats import DIRECT_HIDDEN_SINGLE, HIDDEN_SINGLE
 
 
 def audit_shortcuts(problems: Problems) -> dict[str, float]:
-    """The final-answer accuracy of four shortcuts. Chance is 0.5 on a balanced set.
+    """Return the final-answer accuracy of four shortcuts. Chance is 0.5 on a balanced set.
 
     `majority` always gives the commoner answer. `digit_blind` never reads the prompt's digit: it
     says yes if some digit has the goal as its only place. `counts` is a logistic regression on the

@@ -56,7 +56,7 @@ def hidden_singles(
     clumping: float = 0,
     strict: bool = False,
 ) -> Problems:
-    """Hidden Singles in adjacent pairs: one grid, goal and house, with a "yes" and a "no" digit.
+    """Return Hidden Singles in pairs: one grid, goal and house, with a "yes" and a "no" digit.
 
     Pairing makes it useless to guess the candidate from the grid. Pairs are found with any digits
     and then renamed into `scope`, so trained and held-out digits meet equally hard problems. A
@@ -212,7 +212,7 @@ def full_houses(
     clues: tuple[int, int] = CLUES,
     clumping: float = 0,
 ) -> Problems:
-    """Full Houses, half of them "yes". Every grid has one, so its clues give nothing away."""
+    """Return Full Houses, half of them "yes". Every grid has one, so its clues give no hint."""
     n, rng = _how_many(n), make_rng(seed)
     rounds: list[Grids] = []
     while (total := sum(map(len, rounds))) < n:
@@ -246,7 +246,7 @@ def naked_singles(
     pool: Pool = "test",
     clues: tuple[int, int] = CLUES,
 ) -> Problems:
-    """Naked Singles of `lines` lines on fresh grids."""
+    """Return Naked Singles of `lines` lines on fresh grids."""
     n, rng = _how_many(n), make_rng(seed)
     return naked_singles_on(random_grids(n, rng, pool, clues), rng, lines, layout)
 

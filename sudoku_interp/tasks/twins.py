@@ -92,7 +92,7 @@ def make_twins(
     puzzles: Sequence[Grid] | None = None,
     seed: Seed = 0,
 ) -> Twins:
-    """`n` Hidden Single twins, each on a fresh test grid; or up to `n`, spread over `puzzles`.
+    """Return `n` Hidden Single twins on fresh test grids, or up to `n` from `puzzles`.
 
     `line=None` spreads them over all five lines.
     """

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sudoku_interp.model.devices import device_name, send
+from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.scoring import (
     HELD_OUT,
@@ -42,6 +43,8 @@ class Trainer:
             settings.condition, recipe.validation_size, pool="validation"
         )
 
+        # The compiled loss has no plain path.
+        compiled = compiled and not what_is_changed(self.model)
         self._compiled = CompiledBackpropagation() if compiled else None
 
         named = dict(self.model.named_parameters())

@@ -51,7 +51,9 @@ def test_it_weighs_hypotheses_traces_a_circuit_and_tries_an_edit(diagnosis):
     before, after = (
         scores["held_out"] for scores in (report["accuracy"], report["edit"]["accuracy"])
     )
-    assert (after["whole_sequence"] > before["whole_sequence"]) == bool(report["edit"]["edits"])
+    assert report["edit"]["edits"]
+    assert after["whole_sequence"] > before["whole_sequence"] + 0.1
+    assert report["edit"]["accuracy"]["within"]["whole_sequence"] > 0.9
 
 
 @pytest.mark.slow

@@ -120,7 +120,8 @@ def double_the_mlp(model):
 
 def compiled(wrap):
     model = base()
-    found = wrap(model) or model
+    wrapper = wrap(model)
+    found = model if wrapper is None else wrapper
     found(model.to_tokens(si.hidden_singles(2)))
     return found
 
@@ -172,7 +173,7 @@ def check(method, model, twin, twins, may_refuse, mode=nullcontext, tolerance=1e
         assert_allclose(found, expected, atol=tolerance)
 
 
-SLOW = ("localise", "repair", "weigh_hypotheses", "evaluate", "explore", "trace_circuit")
+SLOW = ("verify", "localise", "repair", "weigh_hypotheses", "evaluate", "explore", "trace_circuit")
 every_method = pytest.mark.parametrize(
     "method", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in METHODS]
 )
@@ -185,7 +186,7 @@ def test_the_table_has_every_public_function_of_a_model():
         for n, f in functions.items()
         if {"model", "models"} & set(inspect.signature(f).parameters)
     }
-    assert takers == set(METHODS) - {"solve"}
+    assert takers - {"make_sites"} == set(METHODS) - {"solve"}  # make_sites runs no model.
 
 
 @pytest.mark.filterwarnings("ignore:no edit gained")
@@ -284,7 +285,7 @@ def test_verify_finds_what_is_wrong(model, monkeypatch):
     ):
         si.verify(model)
     for name, broken, message in (
-        ("model.kv_cache._joined", lambda a, b: torch.cat([b, a], dim=1), "key-value cache"),
+        ("model.kv_cache._joined", lambda a, b: torch.cat([b, a], dim=1), "generation"),
         ("model.shared_grid._embed", lambda m, text: m.embed_text(text.words), "training's pass"),
         ("engine.packing.Pack._rotated", lambda self, x, at: -x.abs(), "patching"),
     ):

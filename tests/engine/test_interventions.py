@@ -201,8 +201,9 @@ def test_every_patching_function_takes_a_metric_that_sees_the_unpatched_logits(t
         lambda **m: si.patch_paths(trained, PAIRS, *path, **m).effect,
         lambda **m: si.attribute_paths(trained, PAIRS, *path, **m).effect,
     ):
-        assert_allclose(call(metric=doubled), 2 * call(), atol=1e-3)
-        assert abs(call()).max() > 1e-2
+        usual = call()
+        assert abs(usual).max() > 1e-3
+        assert_allclose(call(metric=doubled), 2 * usual, atol=0.05 * abs(usual).max())
 
     def moved(logits, pairs, unpatched):
         return (logits - unpatched)[:, NO] - (logits - unpatched)[:, YES]

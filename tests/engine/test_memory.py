@@ -39,7 +39,6 @@ class PeakBytes(TorchDispatchMode):
         lambda m: si.split_attention(m, PROBLEMS),
         lambda m: si.run(m, PROBLEMS, [si.Mean(si.Site("pattern", 1))]),
         lambda m: si.attribute_paths(m, si.Pairs(PROBLEMS[:32], PROBLEMS[32:]), si.Site("z", 0)),
-        lambda m: si.evaluate(m, n=64),
         pytest.param(
             lambda m: si.trace_circuit(m, TWINS, TWINS, steps=2, keep=0), marks=pytest.mark.slow
         ),
@@ -51,6 +50,14 @@ def test_a_method_keeps_to_the_budget(trained, method):
     with PeakBytes(trained) as unlimited:
         method(trained)
     assert limited.peak < BUDGET * 1e9 < unlimited.peak
+
+
+def test_generation_keeps_to_the_budget(trained):
+    with si.memory_budget(BUDGET / 3), PeakBytes(trained) as limited:
+        si.evaluate(trained, n=64)
+    with PeakBytes(trained) as unlimited:
+        si.evaluate(trained, n=64)
+    assert limited.peak < BUDGET / 3 * 1e9 < unlimited.peak
 
 
 def test_a_repair_that_cannot_keep_to_the_budget_is_refused(trained):

@@ -84,10 +84,14 @@ def test_an_interrupt_leaves_only_the_user_s_hooks_and_values(model, name):
     before = hook_counts(model)
     for stop in (1, 2, 4, 8):
         passes.update(stop=stop, seen=0)
+        raised = False
         try:
             PROBES[name](model)
-        except (KeyboardInterrupt, InputError) as error:
-            assert stop > 1 or isinstance(error, KeyboardInterrupt)  # noqa: PT017
+        except KeyboardInterrupt:
+            raised = True
+        except InputError:
+            assert passes["seen"] < stop  # A random model may have nothing to explain.
+        assert raised == (passes["seen"] >= stop)
         assert passes["seen"] > 0
         assert hook_counts(model) == before
     assert_close(dict(cache.items()), kept, atol=0, rtol=0)

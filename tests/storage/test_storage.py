@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -154,9 +155,14 @@ def test_a_report_opens_in_a_process_that_has_run_no_probe():
     assert done.stdout == f"{len(list((STORED / 'report' / 'probes').iterdir()))}\n", done.stderr
 
 
+ROTARY = replace(
+    si.CONDITIONS["digits-unpadded"], name="rotary", positions="rotary", grid_sees_prompt=True
+)
+
+
 @pytest.mark.parametrize(
     ("version", "condition"),
-    [(1, "digits-unpadded"), (2, "digits-unpadded"), (3, "digits-own-tokens")],
+    [(1, "digits-unpadded"), (2, "digits-unpadded"), (3, "digits-own-tokens"), (4, ROTARY)],
 )
 def test_a_stored_run_trains_on(tmp_path, version, condition):
     folder = shutil.copytree(STORED.parent / f"version-{version}" / "run", tmp_path / "run")
@@ -164,7 +170,21 @@ def test_a_stored_run_trains_on(tmp_path, version, condition):
     assert model.provenance.updates == 6
 
 
-@pytest.mark.parametrize("version", [1, 2])
+def test_a_version_3_checkpoint_keeps_its_positions_and_its_mask():
+    folder = STORED.parent / "version-4"
+    model = HookedSudokuTransformer.from_pretrained(folder / "run", device="cpu")
+    expected = torch.tensor(np.loadtxt(folder / "logits.txt"), dtype=torch.float32)
+    assert_close(model(model.to_tokens(PROBLEM))[0, 51], expected, atol=1e-4, rtol=0)
+    assert model.provenance.condition == ROTARY
+
+
+def test_a_version_2_result_keeps_its_interventions():
+    result = si.PatchResult.load(STORED.parent / "version-4" / "patching.safetensors")
+    assert len(result.to_frame()) == 2
+    assert "N3" in str(result.to_frame()["site"][0])
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_sweep_is_still_finished(tmp_path, version):
     stored = STORED.parent / f"version-{version}" / "sweep"
     folder = shutil.copytree(stored, tmp_path / "sweep")
