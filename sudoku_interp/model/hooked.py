@@ -15,7 +15,7 @@ from sudoku_interp.model.attention import PARTS
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.devices import Device, resolve_device
 from sudoku_interp.model.generation import Steps, generate
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.hooks import check_model, own_modes
 from sudoku_interp.model.layers import LayerNorm
 from sudoku_interp.model.lens_interface import LensNetwork
 from sudoku_interp.model.network import Network, Tokens
@@ -104,7 +104,8 @@ class HookedSudokuTransformer(LensNetwork):
             ) from None
         model.require_finite(str(path))
         if fold_ln:
-            model._fold_norms()
+            with own_modes(model.device):
+                model._fold_norms()
         model.provenance = checkpoint.provenance
         return model.eval().to(target)
 

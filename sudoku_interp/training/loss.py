@@ -53,7 +53,8 @@ def task_losses(model: Network, batches: list[Batch]) -> Float[Tensor, "task"]:
 
 
 def _autocast(model: Network, half: bool) -> torch.autocast:
-    return torch.autocast(model.device.type, torch.bfloat16, enabled=half)
+    # Inside another autocast context, the cache would keep copies of the weights across updates.
+    return torch.autocast(model.device.type, torch.bfloat16, enabled=half, cache_enabled=False)
 
 
 def backpropagate(model: Network, batches: list[Batch], half: bool) -> Float[Tensor, "task"]:

@@ -168,7 +168,7 @@ def test_the_config_follows_the_model(model):
         (lambda m: m(m.to_tokens(PROBLEM)[:, 36:]), "must be cells"),
         (lambda m: m(m.to_tokens(PROBLEM)[0]), "got shape"),
         (lambda m: m(m.to_tokens(PROBLEM), torch.arange(76)), "each text token"),
-        (lambda m: m.to_tokens("text"), "not a str"),
+        (lambda m: m.to_tokens("text"), "takes problems"),
         (lambda m: m.train().solve(PROBLEM), "eval mode"),
         (lambda m: tiny_model(positions="alibbi"), "Did you mean 'alibi'"),
         (lambda m: tiny_model(n_heads=3), "does not split"),
