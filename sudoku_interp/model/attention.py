@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from sudoku_interp.model import cpu_attention
+from sudoku_interp.model.affine import affine
 from sudoku_interp.model.config import SudokuConfig
-from sudoku_interp.model.layers import Stream, affine, uniform
+from sudoku_interp.model.layers import Stream, uniform
 
 Part = Literal["q", "k", "v"]
 PARTS: tuple[Part, ...] = ("q", "k", "v")
@@ -50,7 +51,8 @@ class Attention(nn.Module):
         if x.ndim == 4:
             out = einsum(x, W, "batch pos head d, head d d_head -> batch pos head d_head") + b
         else:
-            flat = affine(x, rearrange(W, "head d d_head -> d (head d_head)"), b.flatten())
+            W = rearrange(W, "head d d_head -> d (head d_head)")
+            flat = affine(x, W, b.flatten(), self.training)
             out = flat.unflatten(-1, b.shape)
         return getattr(self, f"hook_{part}")(out)
 
@@ -62,7 +64,7 @@ class Attention(nn.Module):
         if self.cfg.use_attn_result and not fused:
             result = einsum(z, self.W_O, "batch pos head d_head, head d_head d -> batch pos head d")
             return self.hook_result(result).sum(dim=2) + self.b_O
-        return affine(z.flatten(2), self.W_O.flatten(0, 1), self.b_O)
+        return affine(z.flatten(2), self.W_O.flatten(0, 1), self.b_O, self.training)
 
     def _attend(self, q: Heads, k: Heads, v: Heads, bias: Bias | None, fused: bool) -> Heads:
         dropout = self.cfg.dropout if self.training else 0.0

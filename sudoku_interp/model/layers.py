@@ -6,6 +6,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
+from sudoku_interp.model.affine import affine
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.dropout import Dropout
 
@@ -14,13 +15,6 @@ Stream = Float[Tensor, "batch pos d_model"]
 
 def uniform(*shape: int, bound: float) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
-
-
-def affine(
-    x: Float[Tensor, "*lead d_in"], W: Float[Tensor, "d_in d_out"], b: Float[Tensor, "d_out"]
-) -> Float[Tensor, "*lead d_out"]:
-    # As one matrix, since torch multiplies a sliced batch one sequence at a time.
-    return F.linear(x.flatten(0, -2), W.T, b).unflatten(0, x.shape[:-1])
 
 
 class LayerNorm(nn.Module):
@@ -68,8 +62,8 @@ class MLP(nn.Module):
         self.hook_post = HookPoint()
 
     def forward(self, x: Stream) -> Stream:
-        post = self.hook_post(self.hook_pre(affine(x, self.W_in, self.b_in)).relu())
-        return affine(self.dropout(post), self.W_out, self.b_out)
+        post = self.hook_post(self.hook_pre(affine(x, self.W_in, self.b_in, self.training)).relu())
+        return affine(self.dropout(post), self.W_out, self.b_out, self.training)
 
 
 class Embed(nn.Module):

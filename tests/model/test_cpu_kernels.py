@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import sudoku_interp as si
 from sudoku_interp.model import cpu_attention, cpu_kernels
+from sudoku_interp.model.affine import affine
 from sudoku_interp.model.dropout import Dropout
 from sudoku_interp.training import loss
 from sudoku_interp.training.settings import Settings
@@ -161,3 +162,17 @@ def test_training_s_loss_and_gradients_equal_those_of_plain_passes(
     monkeypatch.setattr(loss, "_CPU_STREAM_BYTES", 20_000)
     assert_close(loss.backpropagate(model, batches, half=False), torch.stack(plain))
     assert_close([w.grad for w in model.parameters()], list(expected), atol=1e-5, rtol=1e-4)
+
+
+def test_training_s_products_have_the_usual_first_and_second_derivatives():
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, 200, 10), (10, 7), (7,))]
+    x, W, b = inputs
+    assert_same_with_gradients(affine(x, W, b, training=True), x @ W + b, inputs, 1e-3)
+    found = []
+    for y in (affine(x, W, b, training=True), x @ W + b):
+        (first,) = torch.autograd.grad(y.square().mean(), x, create_graph=True)
+        found.append(torch.autograd.grad(first.square().sum(), inputs))
+    assert_close(*found)
+    # The gradient of a plain sum arrives with strides of zero.
+    assert_close(torch.autograd.grad(affine(x, W, b, True).sum(), x)[0][0, 0], W.sum(dim=1))

@@ -1,0 +1,56 @@
+"""A linear map with a bias. Training in float32 on a CPU multiplies with oneDNN.
+
+torch otherwise uses MKL there, which takes up to twice as long on AMD's processors.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from sudoku_interp.model.cpu_kernels import runs_eagerly_on_cpu
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+#: oneDNN generates code for each new shape, which a small product does not repay.
+_FEWEST_ROWS = 512
+
+
+def _product(x: Tensor, W: Tensor, b: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, W.T, b, "none", [], "")
+
+
+class _Affine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, W: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(x, W)
+        return _product(x, W, b.contiguous())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, W = ctx.saved_tensors
+        # A second derivative needs a product that autograd can follow.
+        product = torch.mm if torch.is_grad_enabled() else _product
+        return product(grad, W.T), product(x.T, grad), grad.sum(dim=0)
+
+
+def affine(
+    x: Float[Tensor, "*lead d_in"],
+    W: Float[Tensor, "d_in d_out"],
+    b: Float[Tensor, "d_out"],
+    training: bool = False,
+) -> Float[Tensor, "*lead d_out"]:
+    """Return `x @ W + b`."""
+    # As one matrix, since torch multiplies a sliced batch one sequence at a time.
+    rows = x.flatten(0, -2)
+    uses_onednn = (
+        training
+        and _HAS_ONEDNN
+        and runs_eagerly_on_cpu(rows)
+        and len(rows) >= _FEWEST_ROWS
+        and rows.dtype == W.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    )
+    found = _Affine.apply(rows, W, b) if uses_onednn else F.linear(rows, W.T, b)
+    return found.unflatten(0, x.shape[:-1])
