@@ -2,11 +2,12 @@
 
 Seeds are the sample: an interval is Student's for one group, and Welch's for a difference. A claim
 holds if its whole 95% interval is on its side of its bound, and fails if it is all on the other.
+One that would be unclear does not reproduce if the interval excludes the paper's own figure.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,8 @@ from scipy import stats
 MATERIAL = 15.0
 #: "Only" and "agrees" are read as this percentage of wrong replies, or more.
 NEARLY_ALL = 90.0
+#: What a verdict becomes when our interval excludes the paper's figure.
+_WITH_ANOTHER_SIZE = {"unclear": "does not reproduce", "holds": "holds, at another size"}
 
 
 @dataclass(frozen=True)
@@ -55,33 +58,44 @@ def verdict(low: float, high: float, bound: float, above: bool) -> str:
     return "too few runs" if np.isnan(low) else "unclear"
 
 
-def _comparisons() -> Iterator[tuple[str, str, Measure, Measure, float, bool]]:
-    """Each claim, the paper's figures, the two sides, the bound, and whether it lies above that."""
+class Claim(NamedTuple):
+    text: str
+    paper: str
+    #: The difference between the two sides in the paper, where it gives figures for both.
+    size: float | None
+    first: Measure
+    second: Measure
+    bound: float = 0
+    above: bool = True
 
-    def fall(claim: str, condition: str) -> tuple[str, str, Measure, Measure, float, bool]:
+
+def _comparisons() -> Iterator[Claim]:
+    def fall(text: str, condition: str) -> Claim:
         sides = Measure(condition, "within"), Measure(condition)
-        return claim, "near 100 against near 50", *sides, MATERIAL, True
+        return Claim(text, "near 100 against near 50", 50, *sides, MATERIAL)
 
     stepwise, direct = (Measure(name, "within") for name in ("all-stepwise", "all-direct"))
-    yield "Stepwise beats direct", "99.9 against 87.8", stepwise, direct, 0, True
+    yield Claim("Stepwise beats direct", "99.9 against 87.8", 99.9 - 87.8, stepwise, direct)
     for split in ("rows", "columns", "digits"):
         yield fall(f"Hidden Single alone does not generalise to {split}", f"{split}-hs-only")
     for split in ("rows", "columns"):
         alone, together, first = (
             Measure(f"{split}-{regime}") for regime in ("hs-only", "simultaneous", "curriculum")
         )
-        yield f"Subtasks bring {split}", "high against near 50", together, alone, 0, True
-        yield f"The curriculum helps {split}", "higher", first, together, 0, True
+        yield Claim(f"Subtasks bring {split}", "high against near 50", None, together, alone)
+        yield Claim(f"The curriculum helps {split}", "higher", None, first, together)
     for regime in ("simultaneous", "curriculum"):
         yield fall(f"Digits fails, {regime}", f"digits-{regime}")
     unpadded, one_line = Measure("digits-unpadded"), Measure("digits-simultaneous")
-    yield "Extra lines alone do not help", "both near 50", unpadded, one_line, MATERIAL, False
+    text = "Extra lines alone do not help"
+    yield Claim(text, "both near 50", 0, unpadded, one_line, MATERIAL, above=False)
     for name, cure, value in (
         ("padded", "Padding helps", 94.4),
         ("alibi", "ALiBi helps", 95.5),
         ("srl", "Sorted random labels help", 92.3),
     ):
-        yield cure, f"{value} against near 50", Measure(f"digits-{name}"), unpadded, 0, True
+        cured = Measure(f"digits-{name}")
+        yield Claim(cure, f"{value} against near 50", value - 50, cured, unpadded)
 
 
 def _gap(table: pd.DataFrame, first: Measure, second: Measure) -> tuple[float, float, float]:
@@ -112,9 +126,12 @@ def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
             }
         )
 
-    for claim, paper, first, second, bound, above in _comparisons():
+    for claim, paper, size, first, second, bound, above in _comparisons():
         sides = [first.by_seed(table), second.by_seed(table)]
-        add(claim, paper, sides, _gap(table, first, second), bound, above)
+        found = _gap(table, first, second)
+        add(claim, paper, sides, found, bound, above)
+        if size is not None and (size < found[1] or size > found[2]):
+            rows[-1]["verdict"] = _WITH_ANOTHER_SIZE.get(rows[-1]["verdict"], rows[-1]["verdict"])
         whole = _gap(table, *(replace(side, column="whole_sequence") for side in (first, second)))
         names = ("whole_value", "whole_low", "whole_high")
         rows[-1] |= dict(zip(names, np.round(whole, 1), strict=True))

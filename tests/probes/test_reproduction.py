@@ -31,11 +31,12 @@ def made_up(held_out, seeds=5):
 
 
 def test_a_verdict_follows_the_runs():
-    table = made_up({"digits-padded": 0.9, "digits-alibi": 0.2, "rows-hs-only": 1})
+    table = made_up({"digits-padded": 0.944, "digits-alibi": 0.2, "rows-hs-only": 1})
     verdicts = judge(table, MISTAKES).set_index("claim")["verdict"]
     assert verdicts["Padding helps"] == verdicts["Extra lines alone do not help"] == "holds"
     assert verdicts["ALiBi helps"] == "does not hold"
-    assert verdicts["Sorted random labels help"] == "unclear"
+    assert verdicts["Sorted random labels help"] == "does not reproduce"
+    assert verdicts["The curriculum helps columns"] == "unclear"
     assert verdicts["Hidden Single alone does not generalise to rows"] == "does not hold"
     assert verdicts["Hidden Single alone does not generalise to digits"] == "holds"
     assert verdicts["Errors fall only on empty cells"] == "holds"
@@ -49,7 +50,8 @@ def test_whole_sequences_get_a_verdict_of_their_own():
     table.loc[padded, "whole_sequence"] -= 0.6
     claims = judge(table, MISTAKES).set_index("claim")
     shown = ["value", "verdict", "whole_value", "whole_verdict"]
-    assert list(claims.loc["Padding helps", shown]) == [40, "holds", -20, "does not hold"]
+    expected = [40, "holds, at another size", -20, "does not hold"]
+    assert list(claims.loc["Padding helps", shown]) == expected
     assert pd.isna(claims.loc["Errors fall only on empty cells", "whole_verdict"])
 
 

@@ -1,0 +1,107 @@
+"""Estimate each factor's effect on strict held-out accuracy from the screen's finished runs.
+
+An effect is the accuracy under a factor's other reading minus that under ours, in points. It is a
+least-squares estimate with a mean for each condition, and its interval is Student's at 95%.
+"""
+
+import argparse
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from scipy import stats
+
+ROOT = Path(__file__).parent.parent
+DESIGN = runpy.run_path(str(ROOT / "sweeps/screen.py"))
+RESPONSES = {"final_answer": "final answer", "whole_sequence": "whole sequence"}
+#: The design balances the factors and the conditions in each block of this many runs.
+BLOCK = 16
+#: Fewer residual degrees of freedom than this give an interval too wide to draw.
+_FEWEST_SPARE = 4
+
+
+def read_runs(folder: Path) -> pd.DataFrame:
+    """Return a row for each finished run, with its number, its condition and both responses."""
+    rows = []
+    for path in sorted((folder / "records").glob("*.json")):
+        record = json.loads(path.read_text())
+        scores = pd.DataFrame(record["columns"]).set_index(["set", "part"]).sort_index()
+        responses = 100 * scores.loc[("strict_held_out", "all"), list(RESPONSES)]
+        run = record["labels"]["seed"] - DESIGN["FIRST_SEED"]
+        rows.append({"run": run, "condition": record["labels"]["condition"], **responses})
+    return pd.DataFrame(rows, columns=["run", "condition", *RESPONSES])
+
+
+def _fit(runs: pd.DataFrame, response: str) -> pd.DataFrame:
+    """Return each factor's effect in these runs, or no rows if they cannot settle them all."""
+    factors = pd.DataFrame(map(DESIGN["levels"], runs["run"]), index=runs.index)
+    for name in factors:
+        factors[name] &= runs["condition"].isin(list(DESIGN["FACTORS"][name].settings))
+    factors = factors.loc[:, factors.any()]
+    x = pd.concat([factors, pd.get_dummies(runs["condition"])], axis=1).to_numpy(float)
+    spare = len(x) - x.shape[1]
+    if spare < _FEWEST_SPARE or np.linalg.matrix_rank(x) < x.shape[1]:
+        return pd.DataFrame()
+    inverse, y = np.linalg.inv(x.T @ x), runs[response].to_numpy(float)
+    effect = inverse @ x.T @ y
+    variance = np.square(y - x @ effect).sum() / spare
+    half = stats.t.ppf(0.975, spare) * np.sqrt(variance * inverse.diagonal())
+    found = pd.DataFrame({"effect": effect, "low": effect - half, "high": effect + half})
+    return found[: factors.shape[1]].assign(factor=factors.columns, runs=len(runs))
+
+
+def effects(runs: pd.DataFrame) -> pd.DataFrame:
+    """Return the effects over all conditions and in each, from the blocks that are complete."""
+    runs = runs[runs.groupby(runs["run"] // BLOCK)["run"].transform("size") == BLOCK]
+    groups = [("all conditions", runs), *runs.groupby("condition", sort=False)] if len(runs) else []
+    fits = [
+        _fit(group, response).assign(condition=name, response=response)
+        for name, group in groups
+        for response in RESPONSES
+    ]
+    if not (fits := [fit for fit in fits if len(fit)]):
+        raise ValueError(
+            f"the effects need two complete blocks of {BLOCK} runs, "
+            f"and the screen has {len(runs) // BLOCK}."
+        )
+    return pd.concat(fits)[["condition", "response", "factor", "runs", "effect", "low", "high"]]
+
+
+def draw(table: pd.DataFrame) -> Figure:
+    panels, names = table.groupby("condition", sort=False), list(DESIGN["FACTORS"])
+    figure = Figure(figsize=(4 + 2.2 * len(panels), 4.5), layout="constrained")
+    grid = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (condition, rows) in zip(grid, panels, strict=True):
+        for offset, (response, label) in zip((-0.15, 0.15), RESPONSES.items(), strict=True):
+            some = rows[rows["response"] == response]
+            places, half = some["factor"].map(names.index) + offset, some["high"] - some["effect"]
+            axes.errorbar(some["effect"], places, xerr=half, fmt="o", markersize=4, label=label)
+        axes.axvline(0, color="grey", linewidth=0.8)
+        axes.set_title(f"{condition}\n{rows['runs'].max()} runs", fontsize=10)
+    grid[0].set_yticks(range(len(names)), [DESIGN["FACTORS"][name].label for name in names])
+    grid[0].invert_yaxis()
+    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+    figure.supxlabel("change in strict held-out accuracy, in points", fontsize=10)
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sweep", type=Path, default=ROOT / "results/screen")
+    parser.add_argument("--out", type=Path, default=ROOT / "results/screen-summary")
+    args = parser.parse_args()
+    try:
+        table = effects(read_runs(args.sweep))
+    except ValueError as error:
+        parser.error(str(error))
+    args.out.mkdir(parents=True, exist_ok=True)
+    table.round(1).to_csv(args.out / "effects.csv", index=False)
+    draw(table).savefig(args.out / "effects.png", dpi=110)
+    print(table.round(1).to_string(index=False))
+
+
+if __name__ == "__main__":
+    main()
