@@ -40,6 +40,8 @@ class Edit:
     looks_ahead: bool = False
     #: Computes the value from the activation, in place of a fixed one.
     change: Callable[[Tensor], Tensor] | None = None
+    #: For attention scores, the keys that get a new score. The others keep the score they have.
+    keys: Bool[np.ndarray, "batch pos"] | None = None
 
     @property
     def is_plain_copy(self) -> bool:
@@ -58,7 +60,11 @@ class Edit:
         old = whole[known]
         new = self.blended(old, self.change(old) if self.change else self.value)
         where = send(self.mask(old.shape[2] if old.ndim == 4 else None), old.device)
-        edited = torch.where(where & ~old.isneginf() if kind == "attn_scores" else where, new, old)
+        if kind == "attn_scores":
+            where = where & ~old.isneginf()
+            if self.keys is not None:
+                where = where & send(self.keys, old.device)[:, None, None]
+        edited = torch.where(where, new, old)
         if edited.shape != whole.shape:
             edited, part = whole.clone(), edited
             edited[known] = part

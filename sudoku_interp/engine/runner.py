@@ -165,8 +165,11 @@ class Run:
             own = position_first(kind, self.cache[hook])
             values[hook] = _aligned(kind, cache.pop(hook), index, own)
             differs[hook] = (values[hook] != own).flatten(2).any(dim=2).cpu().numpy()
-        masks = {role: self.where(role) & (source >= 0) for role in {site.role for site in sites}}
-        edits = {s: Edit(s, masks[s.role], values[s.hook], differs[s.hook]) for s in sites}
+        shared = source >= 0
+        masks = {role: self.where(role) & shared for role in {site.role for site in sites}}
+        edits = {
+            s: Edit(s, masks[s.role], values[s.hook], differs[s.hook], keys=shared) for s in sites
+        }
         return edits, logits.take_along_dim(send(read, logits.device)[..., None], dim=1)
 
     def rerun(

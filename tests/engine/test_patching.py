@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import ARCHITECTURES, GRID, tiny_model
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -74,6 +74,8 @@ def with_plain_hooks(model, pairs, group):
 
 @pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
 @settings(max_examples=30)
+# Scores for keys that the donor lacks must follow the earlier patch.
+@example(groups=[[Site("resid_pre", 0, "all"), Site("attn_scores", 0, "all")]], donor=DONORS[0])
 @given(
     groups=st.lists(st.lists(sites(), min_size=1, max_size=3), min_size=1, max_size=3),
     donor=st.sampled_from(DONORS),
