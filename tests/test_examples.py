@@ -4,6 +4,7 @@ import re
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -48,7 +49,8 @@ def test_a_script_s_table_and_figures_come_from_the_model(tmp_path, monkeypatch,
     drawn, savefig = {}, Figure.savefig
 
     def keep(figure, path, **options):
-        drawn[str(path)] = plotted(figure)
+        if isinstance(path, Path):  # A report keeps its pictures in memory.
+            drawn[str(path)] = plotted(figure)
         savefig(figure, path, **options)
 
     monkeypatch.setattr(Figure, "savefig", keep)
