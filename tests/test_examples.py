@@ -57,7 +57,7 @@ def test_a_script_s_table_and_figures_come_from_the_model(tmp_path, monkeypatch,
     monkeypatch.syspath_prepend(script.parent)
     models = ["digits-unpadded:1", "digits-unpadded:2"]
     monkeypatch.setattr(sys, "argv", [script.name, *models, "-n", "4", "--out", str(tmp_path)])
-    runpy.run_path(script, run_name="__main__")
+    runpy.run_path(str(script), run_name="__main__")
 
     table = pd.read_csv(tmp_path / f"{script.stem}.csv").set_index("model").select_dtypes(float)
     first, second = (table.loc[[f"digits-unpadded-{seed}"]].to_numpy() for seed in (1, 2))
@@ -82,7 +82,7 @@ def test_a_script_that_skips_every_model_fails(tmp_path, monkeypatch, capsys, sc
     monkeypatch.syspath_prepend(script.parent)
     monkeypatch.setattr(sys, "argv", [script.name, "all-direct", "--out", str(tmp_path)])
     with pytest.raises(SystemExit, match="2"):
-        runpy.run_path(script, run_name="__main__")
+        runpy.run_path(str(script), run_name="__main__")
     printed = capsys.readouterr()
     assert "applies to none of those models" in printed.err
     assert "Table" not in printed.out
