@@ -107,6 +107,8 @@ def _project_distinct(block: Block, resid: Stream, keys: Int[Tensor, "batch pos"
     distinct, rows = keys.flatten().unique(return_inverse=True)
     order = torch.arange(len(rows), device=rows.device)
     first = torch.empty_like(distinct).scatter_reduce(0, rows, order, "amin", include_self=False)
+    # oneDNN keeps code for every shape that it has seen, so keep the number of shapes small.
+    first = F.pad(first, (0, -len(first) % 32))
     tables = block.project(resid.flatten(0, 1).index_select(0, first)[None], fused=True)
     # Not in bfloat16, since the backward pass adds up a row's gradients one at a time.
     wide = torch.promote_types(resid.dtype, torch.float32)
