@@ -7,11 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 import steps
+import sweeps
 import torch
 import updates
 
 import sudoku_interp as si
-import sweeps
 from sudoku_interp.model.devices import resolve_device
 from sudoku_interp.storage.files import write_bytes
 
