@@ -43,6 +43,9 @@ def train(
         str | None, typer.Option(metavar="MODEL", help="Begin from this model's weights.")
     ] = None,
     plugin: shared.Plugin = None,
+    data_seed: Annotated[
+        int | None, typer.Option(min=0, help="Sets the data, so that --seed sets only the weights.")
+    ] = None,
 ) -> None:
     """Train a model. The same command again resumes."""
     from sudoku_interp.tasks.conditions import get_condition
@@ -62,6 +65,7 @@ def train(
         "precision": precision,
         "compiled": compiled,
         "start": start,
+        "data_seed": data_seed,
     }
     try:
         record = run.train(

@@ -27,9 +27,12 @@ class Provenance:
     scores: dict[str, dict[str, float]] = field(default_factory=dict)
     #: What has been done to the weights since, in words.
     edits: list[str] = field(default_factory=list)
+    #: The seed of the data, where it is not the `seed` that drew the first weights.
+    data_seed: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.condition.name} seed {self.seed}{', edited' if self.edits else ''}"
+        data = "" if self.data_seed is None else f", data seed {self.data_seed}"
+        return f"{self.condition.name} seed {self.seed}{data}{', edited' if self.edits else ''}"
 
 
 @dataclass(frozen=True)

@@ -202,7 +202,8 @@ class SweepFile:
         for seed, name, (changes, varied) in product(*axes):
             condition, recipe = _changed(get_condition(_text("a condition", name)), base, changes)
             steps, pool = block.get("steps"), block.get("pool", "test")
-            settings = Settings(condition, recipe, seed, precision or "float32", steps, pool)
+            run = condition, recipe, seed, precision or "float32", steps, pool
+            settings = Settings(*run, data_seed=changes.get("data_seed"))
             yield Job(
                 _name(block, f"{name}-seed{seed}", varied),
                 "train",
@@ -228,11 +229,10 @@ def _with_plugins(job: Job, plugins: list[Path]) -> Job:
 
 def _changed(condition: Condition, recipe: Recipe, changes: Block) -> tuple[Condition, Recipe]:
     for key in changes:
-        check_choice(
-            "setting", key, dict.fromkeys([*_RECIPE_FIELDS, *_CONDITION_FIELDS, "held_out"])
-        )
+        known = [*_RECIPE_FIELDS, *_CONDITION_FIELDS, "held_out", "data_seed"]
+        check_choice("setting", key, dict.fromkeys(known))
     ours = {key: value for key, value in changes.items() if key in _RECIPE_FIELDS}
-    rest = {key: value for key, value in changes.items() if key not in ours}
+    rest = {key: value for key, value in changes.items() if key not in (*ours, "data_seed")}
     if "held_out" in rest:
         rest["split"] = replace(condition.split, values=tuple(_listed(rest, "held_out")))
         del rest["held_out"]

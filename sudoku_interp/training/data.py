@@ -62,7 +62,7 @@ class TaskData:
     """One task's problems on the device. A batch depends only on the seed and the update."""
 
     def __init__(self, problems: Problems, settings: Settings, device: torch.device) -> None:
-        form, recipe, seed = problems.format, settings.recipe, settings.seed
+        form, recipe, seed = problems.format, settings.recipe, settings.seed_of_data
         written = form.written(settings.condition.question_supplied)
         self.grids = torch.as_tensor(problems.grids, device=device)
         condition = settings.condition

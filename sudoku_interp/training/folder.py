@@ -58,6 +58,7 @@ class RunFolder:
             if (
                 not source
                 or (source.condition, Recipe(**source.recipe), source.seed, source.edits) != own
+                or source.data_seed != settings.data_seed
             ):
                 raise InputError(
                     f"{self.model_file} is {source or 'an untrained model'}, and not this run's "

@@ -38,6 +38,7 @@ def train(
     compiled: bool | None = None,
     pool: Pool = "test",
     start: HookedSudokuTransformer | PathLike | None = None,
+    data_seed: int | None = None,
 ) -> HookedSudokuTransformer:
     """Train a model in the folder `out`, and return it as `from_pretrained(out)` would.
 
@@ -46,7 +47,8 @@ def train(
     keeping its finished model as a snapshot. By default, updates are `compiled` on a GPU in runs
     of 20,000 or more, and a resumed run keeps its choice. The final scores are on problems from
     `pool`: use "validation" while you choose a recipe. `start` is a model, or the name or path of
-    one, whose weights the run begins from; the recipe must be of its size.
+    one, whose weights the run begins from; the recipe must be of its size. `seed` draws the first
+    weights and the data. Given a `data_seed`, that draws the problems, their order and the dropout.
     """
     target, folder = resolve_device(device), RunFolder(out)
     if snapshot_every is not None:
@@ -59,7 +61,14 @@ def train(
     first = None if start is None else starting_model(start)
     digest = first._digest()[:12] if first else earlier.start if earlier else None
     wanted = Settings(
-        get_condition(condition), get_recipe(recipe), seed, precision, steps, pool, digest
+        get_condition(condition),
+        get_recipe(recipe),
+        seed,
+        precision,
+        steps,
+        pool,
+        digest,
+        data_seed,
     )
 
     gpus = [target] if target.type == "cuda" else []

@@ -43,11 +43,17 @@ class Settings:
     pool: Pool = "test"
     #: A hash of the model that the run began from, if there was one.
     start: str | None = None
+    #: Draws the problems, their order and the dropout, where `seed` draws the first weights alone.
+    data_seed: int | None = None
 
     def __post_init__(self) -> None:
         make_fields_plain(self)
         self.condition.split.require_registered()
         check_int("the seed", self.seed, 0, 2**32 - 1)
+        if self.data_seed is not None:
+            check_int("the data seed", self.data_seed, 0, 2**32 - 1)
+        if self.data_seed == self.seed:
+            object.__setattr__(self, "data_seed", None)
         check_choice("precision", self.precision, ("float32", "bfloat16"))
         check_choice("pool", self.pool, ("test", "validation"))
         if self.steps is not None:
@@ -81,6 +87,10 @@ class Settings:
         )
 
     @property
+    def seed_of_data(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
+    @property
     def planned(self) -> int:
         return self.steps or self.recipe.updates
 
@@ -109,7 +119,7 @@ class Settings:
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         condition, recipe = Condition.from_dict(stored["condition"]), Recipe(**stored["recipe"])
         given = stored["seed"], stored["precision"], stored["steps"], stored.get("pool", "test")
-        return cls(condition, recipe, *given, stored.get("start"))
+        return cls(condition, recipe, *given, stored.get("start"), stored.get("data_seed"))
 
     def differences(self, other: Self) -> list[str]:
         """Each setting that differs, as "seed is 0, not 1". Of a renamed part, only the name."""

@@ -31,13 +31,13 @@ class Trainer:
     """Seeds torch's global generator as it goes; `train` restores that afterwards."""
 
     def __init__(self, settings: Settings, device: torch.device, compiled: bool = False) -> None:
-        self.settings, recipe, seed = settings, settings.recipe, settings.seed
-        torch.manual_seed(seed)
+        self.settings, recipe = settings, settings.recipe
+        torch.manual_seed(settings.seed)
         self.model = HookedSudokuTransformer(settings.config()).to(device)
         for name, weight in self.model.embed.named_parameters():
             if name in ("W_E", "W_candidate"):
                 weight.detach()[FIRST_WORD if name == "W_E" else 0 :] *= recipe.word_scale
-        sets = training_sets(settings.condition, recipe, seed)
+        sets = training_sets(settings.condition, recipe, settings.seed_of_data)
         self.data = {task: TaskData(p, settings, device) for task, p in sets.items()}
         self.validation = generated_sets(
             settings.condition, recipe.validation_size, pool="validation"
@@ -115,7 +115,7 @@ class Trainer:
     def update(self) -> None:
         recipe = self.settings.recipe
         # Dropout and position labels then depend on the update's number alone, as batches do.
-        seeds = np.random.SeedSequence((self.settings.seed, 2, self.done))
+        seeds = np.random.SeedSequence((self.settings.seed_of_data, 2, self.done))
         torch.manual_seed(int(seeds.generate_state(1)[0]))
         for optimiser in self.optimisers:
             optimiser.zero_grad()
@@ -190,9 +190,8 @@ class Trainer:
     def described(self, scores: Scores | None = None) -> HookedSudokuTransformer:
         """The model, with its provenance brought up to date."""
         s = self.settings
-        self.model.provenance = Provenance(
-            s.condition, asdict(s.recipe), s.seed, self.done, s.precision, scores or {}, s.beginning
-        )
+        run = s.condition, asdict(s.recipe), s.seed, self.done, s.precision
+        self.model.provenance = Provenance(*run, scores or {}, s.beginning, s.data_seed)
         return self.model
 
     def stints(self) -> list[dict[str, Any]]:
