@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sudoku_interp.engine.sites import Site, make_sites
     from sudoku_interp.engine.verify import verify
     from sudoku_interp.errors import InputError
+    from sudoku_interp.methods.across_models import ModelsResult, map_models
     from sudoku_interp.methods.activation_patching import patch, patch_twins, twin_difference
     from sudoku_interp.methods.attention_explorer import Exploration, explore
     from sudoku_interp.methods.attention_knockout import force_attention, knock_out
@@ -30,29 +31,39 @@ if TYPE_CHECKING:
     from sudoku_interp.methods.circuit_result import CircuitResult
     from sudoku_interp.methods.cross_task_patching import patch_layouts, patch_naked_into_hidden
     from sudoku_interp.methods.direct_logit_attribution import logit_attribution
+    from sudoku_interp.methods.edge_circuits import run_edges, trace_edges
+    from sudoku_interp.methods.edge_result import EdgeResult
     from sudoku_interp.methods.evaluation import Evaluation, evaluate
     from sudoku_interp.methods.head_ablation import RotationResult, digit_rotation
     from sudoku_interp.methods.linear_probing import ProbeResult, linear_probe
     from sudoku_interp.methods.logit_lens import LensResult, logit_lens
+    from sudoku_interp.methods.model_comparison import ComparisonResult, compare_models
     from sudoku_interp.methods.patch_result import PatchResult
     from sudoku_interp.methods.path_patching import attribute_paths, patch_paths
     from sudoku_interp.methods.path_result import PathResult
     from sudoku_interp.methods.prompt_ablation import ContextResult, cross_contexts
     from sudoku_interp.methods.qk_digit_table import MatchResult, match_digits
     from sudoku_interp.methods.qk_ov_decomposition import SplitResult, split_attention
+    from sudoku_interp.methods.sparse_features import Features, train_features
     from sudoku_interp.methods.subnetwork_probing import trace_circuit
+    from sudoku_interp.methods.subspace_result import SubspaceResult
+    from sudoku_interp.methods.subspace_search import find_subspace
+    from sudoku_interp.methods.top_examples import ExampleResult, top_examples
     from sudoku_interp.model.config import SudokuConfig
     from sudoku_interp.model.hooked import HookedSudokuTransformer
     from sudoku_interp.model.memory import memory_budget
+    from sudoku_interp.model.planted import planted_model
     from sudoku_interp.model.positions import Positions
+    from sudoku_interp.plotting.board import draw_board
     from sudoku_interp.registry import register
-    from sudoku_interp.storage.shipped import shipped_models
+    from sudoku_interp.storage.shipped import shipped_models, shipped_snapshots
     from sudoku_interp.sudoku.files import read_grids
     from sudoku_interp.sudoku.grid import Grid
     from sudoku_interp.sweeps.run import SweepResult, sweep
     from sudoku_interp.tasks.audit import audit_shortcuts
     from sudoku_interp.tasks.batch import Problems
     from sudoku_interp.tasks.conditions import CONDITIONS, Condition
+    from sudoku_interp.tasks.counterfactuals import Counterfactuals, make_counterfactuals
     from sudoku_interp.tasks.generate import (
         full_houses,
         hidden_singles,
@@ -72,6 +83,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "errors": ("InputError",),
     "registry": ("register",),
+    "plotting.board": ("draw_board",),
     "sudoku.grid": ("Grid",),
     "sudoku.files": ("read_grids",),
     "tasks.task": ("Task",),
@@ -84,7 +96,7 @@ _MODULES = {
     "tasks.audit": ("audit_shortcuts",),
     "tasks.twins": ("Twins", "make_twins"),
     "tasks.pairs": ("Pairs",),
-    "storage.shipped": ("shipped_models",),
+    "storage.shipped": ("shipped_models", "shipped_snapshots"),
     "model.config": ("SudokuConfig",),
     "model.positions": ("Positions",),
     "model.hooked": ("HookedSudokuTransformer",),
@@ -120,6 +132,16 @@ _MODULES = {
     "methods.prompt_ablation": ("ContextResult", "cross_contexts"),
     "methods.qk_digit_table": ("MatchResult", "match_digits"),
     "methods.qk_ov_decomposition": ("SplitResult", "split_attention"),
+    "methods.edge_circuits": ("run_edges", "trace_edges"),
+    "methods.edge_result": ("EdgeResult",),
+    "model.planted": ("planted_model",),
+    "methods.subspace_search": ("find_subspace",),
+    "methods.subspace_result": ("SubspaceResult",),
+    "methods.sparse_features": ("Features", "train_features"),
+    "methods.top_examples": ("ExampleResult", "top_examples"),
+    "methods.across_models": ("ModelsResult", "map_models"),
+    "methods.model_comparison": ("ComparisonResult", "compare_models"),
+    "tasks.counterfactuals": ("Counterfactuals", "make_counterfactuals"),
     "diagnosis.hypotheses": ("HypothesisResult", "weigh_hypotheses"),
     "diagnosis.editing.repair": ("repair",),
     "diagnosis.report": ("Diagnosis",),

@@ -49,7 +49,7 @@ class Edit:
 
     def blended(self, old: Tensor, value: Tensor) -> Tensor:
         """Return what the activation becomes at an edited token and head."""
-        return self.site.blend(old, old + value if self.adds else value)
+        return self.site.blend(old, self.site.carried(old) + value if self.adds else value)
 
     def apply(self, activation: Tensor) -> Tensor:
         """Return the edited activation of whole sequences."""

@@ -226,7 +226,8 @@ class _FromOthers(_Fixed):
     def __init__(self, site: Site, problems: AnyProblems | None = None) -> None:
         super().__init__(site)
         self.problems = None if problems is None else Subjects.of(problems).pairs
-        self._source_key = id(problems), problems
+        #: Interventions that were given the same object share their activations.
+        self._given = problems
 
     def _source(self, scene: Scene) -> Pairs:
         if self.problems is None:
@@ -264,16 +265,14 @@ class Mean(_FromOthers):
                 )
 
             def total(some: slice) -> list[Tensor]:
-                return [
-                    self._activations(scene, source[some], scene.length)
-                    .float()
-                    .sum(0, keepdim=True)
-                ]
+                values = self.site.carried(self._activations(scene, source[some], scene.length))
+                return [values.float().sum(0, keepdim=True)]
 
             (summed,) = in_batches(scene.model, len(source), total, summed=True)
             return (summed / len(source)).to(scene.model.W_U)
 
-        key = "mean", self.site.hook, self._source_key[0]
+        which = self.site.hook if self.site.feature is None else self.site
+        key = "mean", which, id(self._given)
         whole, width = scene.once(key, mean), self.site.shape(scene.model, run.length)[-1]
         return scene.once(key, lambda: whole[:, : run.length, ..., :width], run)
 
@@ -298,11 +297,12 @@ class Resample(_FromOthers):
             own, theirs = np.split(puzzle_ids(grids), [len(scene.pairs)])
             return source[on_other_puzzles(own, theirs, np.random.default_rng(self.seed))]
 
-        key = "resample", self._source_key[0], self.seed
+        key = "resample", id(self._given), self.seed
         others = scene.once(key, draw)
-        return scene.once(
+        values = scene.once(
             (*key, self.site.hook), lambda: self._activations(scene, others[at], run.length), run
         )
+        return self.site.carried(values)
 
 
 def on_other_puzzles(own: Puzzles, theirs: Puzzles, rng: np.random.Generator) -> np.ndarray:

@@ -168,7 +168,8 @@ class Run:
         shared = source >= 0
         masks = {role: self.where(role) & shared for role in {site.role for site in sites}}
         edits = {
-            s: Edit(s, masks[s.role], values[s.hook], differs[s.hook], keys=shared) for s in sites
+            s: Edit(s, masks[s.role], s.carried(values[s.hook]), differs[s.hook], keys=shared)
+            for s in sites
         }
         return edits, logits.take_along_dim(send(read, logits.device)[..., None], dim=1)
 

@@ -1,7 +1,7 @@
 """Sites: the places at which an activation can be read or changed."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -31,7 +31,7 @@ class Site:
     "z" is a head's output, and "post" holds the MLP's neurons after their ReLU. The embeddings are
     in layer 0. `head=None` takes all heads. `neuron`, `direction` or `subspace` narrows the site to
     that part of the activation, and leaves the rest as it is. A subspace is a matrix whose rows or
-    columns span it; a square one is read by rows.
+    columns span it; a square one is read by rows. `Features.site` makes the site of a `feature`.
     """
 
     kind: str
@@ -41,6 +41,8 @@ class Site:
     neuron: int | None = None
     direction: Any = field(default=None, repr=False)
     subspace: Any = field(default=None, repr=False)
+    feature: int | None = field(default=None, repr=False)
+    autoencoder: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("kind of site", self.kind, KINDS)
@@ -52,8 +54,11 @@ class Site:
                 if self.kind not in kinds:
                     raise InputError(f"{self.kind} has no {name}s; only {', '.join(kinds)} do.")
                 object.__setattr__(self, name, check_int(name, getattr(self, name), 0))
-        if sum(x is not None for x in (self.neuron, self.direction, self.subspace)) > 1:
-            raise InputError("a site takes only one of neuron, direction and subspace.")
+        parts = self.neuron, self.direction, self.subspace, self.feature
+        if sum(part is not None for part in parts) > 1:
+            raise InputError(
+                "a site takes only one of neuron, direction and subspace, or a feature."
+            )
         for name, ndim in (("direction", 1), ("subspace", 2)):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, _frozen(name, getattr(self, name), ndim))
@@ -66,12 +71,18 @@ class Site:
 
     @property
     def spans(self) -> bool:
-        """Whether the site is a direction or a subspace."""
-        return self.direction is not None or self.subspace is not None
+        """Whether the site is a direction, a subspace or a feature."""
+        return any(part is not None for part in (self.direction, self.subspace, self.feature))
+
+    @property
+    def is_one_number(self) -> bool:
+        return any(part is not None for part in (self.neuron, self.direction, self.feature))
 
     @property
     def unit(self) -> str:
-        """Such as "L1H3", "L2N17" or "L0 MLP"."""
+        """Such as "L1H3", "L2N17", "L1F40" or "L0 MLP"."""
+        if self.feature is not None:
+            return f"L{self.layer}{'' if self.head is None else f'H{self.head}'}F{self.feature}"
         if self.head is not None or self.neuron is not None:
             return f"L{self.layer}" + (f"N{self.neuron}" if self.head is None else f"H{self.head}")
         return f"L{self.layer} MLP" if self.kind == "mlp_out" else f"L{self.layer}"
@@ -82,8 +93,12 @@ class Site:
         return f"{self.unit}{'' if is_output else ' ' + self.kind}{part} at {self.role}"
 
     def fields(self) -> dict[str, Any]:
-        """Return the arguments that make this site again, as a result stores them."""
-        return {k: v for k, v in asdict(self).items() if v is not None or k == "head"}
+        """Return the arguments that make this site again, as a result stores them.
+
+        A feature's autoencoder is left out, since it has a file of its own.
+        """
+        given = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "autoencoder"}
+        return {name: value for name, value in given.items() if value is not None or name == "head"}
 
     def shape(self, model: Network, length: int) -> tuple[int, ...]:
         """Return the shape of the whole activation at one token of a sequence of this length."""
@@ -96,7 +111,14 @@ class Site:
         check_int("layer", self.layer, 0, model.cfg.n_layers - 1)
         check_int("head", self.head or 0, 0, model.cfg.n_heads - 1)
         check_int("neuron", self.neuron or 0, 0, model.cfg.d_mlp - 1)
-        if self.spans:
+        if self.feature is not None:
+            width = getattr(self.autoencoder, "width", None)
+            if width != self.shape(model, 0)[-1]:
+                raise InputError(
+                    f"{self} needs an autoencoder that was trained on a model of this size. "
+                    "train_features(...).site(feature) makes such a site."
+                )
+        elif self.spans:
             self._basis(torch.empty(self.shape(model, 0), device="cpu"))
 
     @cached_property
@@ -121,19 +143,33 @@ class Site:
     def narrow(self, whole: Tensor) -> Tensor:
         """Return the site's own part of activations, which have their head and width axes last."""
         part = whole if self.head is None else whole[..., self.head, :]
+        if self.feature is not None:
+            return self.autoencoder.encode(part)[..., self.feature]
         if self.spans:
             part = part @ self._basis(whole).T
-        return part[..., self.neuron or 0] if self.neuron is not None or self.direction else part
+        return part[..., self.neuron or 0] if self.is_one_number else part
 
     def widen(self, part: Tensor, like: Tensor) -> Tensor:
         """Undo `narrow`. The result broadcasts against `like`, and `blend` picks from it."""
-        part = part[..., None] if self.neuron is not None or self.direction else part
-        if self.spans:
+        part = part[..., None] if self.is_one_number else part
+        if self.feature is not None:
+            part = part * self.autoencoder.direction(self.feature, like)
+        elif self.spans:
             part = part @ self._basis(like)
         return part if self.head is None else part[..., None, :]
 
+    def carried(self, whole: Tensor) -> Tensor:
+        """Return activations as an edit's values. Of a feature, that is only what it writes."""
+        return (
+            whole
+            if self.feature is None
+            else self.widen(self.narrow(whole), whole).expand_as(whole)
+        )
+
     def blend(self, old: Tensor, new: Tensor) -> Tensor:
         """Return `new` in the site's neuron, direction or subspace, and `old` outside it."""
+        if self.feature is not None:
+            return old + new - self.carried(old)
         if self.spans:
             basis = self._basis(old)
             return old + (new - old) @ basis.T @ basis

@@ -1,6 +1,7 @@
 """Path patching from a head's output to a later head's Q, K or V, and its gradient estimate."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -63,7 +64,13 @@ class _Paths:
         for sender in dict.fromkeys(sender for sender, _ in self.edges):
             for layer, values in self.inputs(sender):
                 if some := [(s, r) for s, r in self.edges if s == sender and r.layer == layer]:
-                    yield some, [Edit(r, self.run.where(r.role), values[r.kind]) for _, r in some]
+                    yield (
+                        some,
+                        [
+                            Edit(r, self.run.where(r.role), r.carried(values[r.kind]))
+                            for _, r in some
+                        ],
+                    )
 
     def exact(self, score: Score) -> dict[Edge, Float[Tensor, "batch"]]:
         effects: dict[Edge, Tensor] = {}
@@ -79,7 +86,9 @@ class _Paths:
             products: dict[Any, Tensor] = {}
             for edge, edit in zip(some, edits, strict=True):
                 site, own = edit.site, self.run.cache[edit.site.hook]
-                if (key := (site.kind, site.direction, site.subspace)) not in products:
+                if (
+                    key := replace(site, role="all", head=site.head if site.spans else None)
+                ) not in products:
                     products[key] = (
                         (edit.blended(own, edit.value) - own) * gradients[site.hook]
                     ).sum(dim=-1)

@@ -23,7 +23,7 @@ from sudoku_interp.model.positions import SCHEMES
 from sudoku_interp.registry import MissingPluginError
 from sudoku_interp.storage.checkpoints import Checkpoint, Provenance, read_checkpoint
 from sudoku_interp.storage.files import PathLike, refuse_overwrite
-from sudoku_interp.storage.shipped import locate
+from sudoku_interp.storage.shipped import locate, locate_snapshot
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import AnyProblems, Problem, Problems, batches
 from sudoku_interp.tasks.conditions import Condition
@@ -77,16 +77,19 @@ class HookedSudokuTransformer(LensNetwork):
         seed: int | None = None,
         *,
         recipe: str | None = None,
+        update: int | None = None,
         device: Device = None,
         fold_ln: bool = True,
     ) -> Self:
         """Load a shipped model (seed 0 by default), a run folder or a checkpoint, in eval mode.
 
+        `update` picks a snapshot, of a run folder or of a run in `shipped_snapshots()`.
         `fold_ln` moves the scale and shift of each norm that feeds weights alone into those
         weights. The logits do not change.
         """
-        path, target = locate(name_or_path, seed, recipe), resolve_device(device)
-        checkpoint = read_checkpoint(path)
+        which = name_or_path, seed, recipe
+        path = locate(*which) if update is None else locate_snapshot(*which, update)
+        checkpoint, target = read_checkpoint(path), resolve_device(device)
         try:
             config = SudokuConfig(**checkpoint.config, device="cpu")
             if config.matrix_weights > sum(w.size for w in checkpoint.weights.values()):
@@ -127,6 +130,17 @@ class HookedSudokuTransformer(LensNetwork):
         copy.cfg.use_attn_result = copy.cfg.use_split_qkv_input = copy.cfg.use_hook_mlp_in = False
         copy.provenance = self._current_provenance()
         return copy
+
+    @torch.inference_mode(False)
+    def _untrained(self, seed: int) -> "HookedSudokuTransformer":
+        """Return a model of this config with random weights, as a control. It keeps the split."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model = HookedSudokuTransformer(SudokuConfig(**self.cfg.stored(), device="cpu"))
+        model.provenance = self.provenance and replace(
+            self.provenance, updates=0, scores={}, edits=[]
+        )
+        return model.eval().to(self.device)
 
     def save(self, path: PathLike, *, half: bool = False, overwrite: bool = False) -> None:
         """Write a checkpoint that `from_pretrained` opens. `half` stores float16.

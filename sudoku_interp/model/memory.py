@@ -104,3 +104,8 @@ def most_under_own_budget(model: Network, cost: int) -> float:
     return (
         math.inf if gigabytes is None else int(gigabytes * 1e9 // (cost * _bytes_per_pair(model)))
     )
+
+
+def fits_in_half(model: Network, numbers: int) -> bool:
+    """Return whether this many activations, kept for a whole call, leave half the budget free."""
+    return numbers * model.cfg.dtype.itemsize <= _budget_bytes(model) / 2

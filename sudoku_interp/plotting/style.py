@@ -4,14 +4,14 @@ import base64
 import html
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.image import AxesImage
 
-from sudoku_interp.errors import check_int
+from sudoku_interp.errors import InputError, check_int, check_type
 
 # From the Okabe-Ito palette, which colour-blind readers can tell apart.
 TRAINED, HELD_OUT, GOAL, BLOCKER, WRONG = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00"
@@ -26,8 +26,34 @@ class NotebookFigure(Figure):
         return png(self, dpi=100)
 
 
-def new_figure(width: float, height: float) -> Figure:
-    return NotebookFigure(figsize=(width, height), layout="constrained", facecolor="white")
+def new_figure(width: float, height: float, ax: Axes | None = None) -> FigureBase:
+    """Return a figure of this size in inches, or else a subfigure in the place of `ax`."""
+    if ax is None:
+        return NotebookFigure(figsize=(width, height), layout="constrained", facecolor="white")
+    check_type("ax", ax, Axes)
+    if (place := ax.get_subplotspec()) is None:
+        raise InputError("this plot has several panels, so its ax must come from subplots().")
+    ax.set_axis_off()
+    return ax.figure.add_subfigure(place)
+
+
+def one_panel(width: float, height: float, ax: Axes | None = None) -> Axes:
+    """Return `ax`, or else the only axes of a new figure of this size in inches."""
+    if ax is None:
+        return new_figure(width, height).subplots()
+    check_type("ax", ax, Axes)
+    return ax
+
+
+def whole(part: Axes | FigureBase) -> Figure:
+    """Return the figure that some axes or a subfigure belong to."""
+    return cast(Figure, part.figure.figure)
+
+
+def plain_legend(axes: Axes, **options: Any) -> None:
+    """Add a legend whose labels stay text, even if a user's names have dollar signs in them."""
+    for text in axes.legend(frameon=False, fontsize=9, **options).get_texts():
+        text.set_parse_math(False)
 
 
 def png(figure: Figure, dpi: int = 120) -> bytes:
@@ -71,11 +97,13 @@ def write_numbers(axes: Axes, values: np.ndarray, limit: float, places: int = 0)
         axes.text(column, row, text, ha="center", va="center", size=8, color=colour)
 
 
-def head_panels(ranking: np.ndarray, count: int) -> tuple[Figure, list[tuple[int, int, Axes]]]:
+def head_panels(
+    ranking: np.ndarray, count: int, ax: Axes | None = None
+) -> tuple[FigureBase, list[tuple[int, int, Axes]]]:
     best = np.argsort(-ranking.ravel(), kind="stable")[: check_int("heads", count, 1)]
     n_heads = ranking.shape[1]
     across, down = min(len(best), PANELS_ACROSS), -(-len(best) // PANELS_ACROSS)
-    figure = new_figure(max(5, 1.0 + 1.75 * across), 0.8 + 2.0 * down)
+    figure = new_figure(max(5, 1.0 + 1.75 * across), 0.8 + 2.0 * down, ax)
     return figure, [
         (index // n_heads, index % n_heads, figure.add_subplot(down, across, place + 1))
         for place, index in enumerate(sorted(best.tolist()))

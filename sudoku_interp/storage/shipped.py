@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from sudoku_interp.errors import InputError, unknown
+import pandas as pd
+
+from sudoku_interp.errors import InputError, check_int, unknown
 from sudoku_interp.storage.checkpoints import MODEL_FILE, Provenance, read_checkpoint
 from sudoku_interp.storage.files import PathLike
 from sudoku_interp.tasks.conditions import CONDITIONS
 
 FOLDER = Path(__file__).parent / "models"
+SNAPSHOTS = Path(__file__).parent / "snapshots"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,50 @@ def shipped_models() -> tuple[Shipped, ...]:
     return tuple(
         sorted(found, key=lambda m: (m.recipe, m.provenance.condition.name, m.provenance.seed))
     )
+
+
+def shipped_snapshots() -> pd.DataFrame:
+    """Return a row for each snapshot that comes with the package, in the order of training.
+
+    A row's `condition`, `seed`, `recipe` and `update` are the arguments of `from_pretrained`.
+    """
+    rows = [
+        (record.condition.name, record.recipe["name"], record.seed, record.updates, path)
+        for path in sorted(SNAPSHOTS.glob("*/*.safetensors"))
+        if (record := read_checkpoint(path, header_only=True).provenance)
+    ]
+    return pd.DataFrame(rows, columns=["condition", "recipe", "seed", "update", "path"])
+
+
+def run_snapshots(folder: PathLike) -> dict[int, Path]:
+    """Return the files of a run folder's snapshots, by update."""
+    paths = sorted((Path(folder).expanduser() / "snapshots").glob("update-*.safetensors"))
+    if not paths:
+        raise InputError(f"{folder} holds no snapshots. train(..., snapshot_every=N) keeps them.")
+    records = {path: read_checkpoint(path, header_only=True).provenance for path in paths}
+    return {record.updates: path for path, record in records.items() if record}
+
+
+def locate_snapshot(model: PathLike, seed: int | None, recipe: str | None, update: int) -> Path:
+    """Return the file of one snapshot of a shipped run, or of a run folder."""
+    if isinstance(model, str) and model in CONDITIONS:
+        table = shipped_snapshots()
+        rows = table[(table["condition"] == model) & (table["seed"] == (seed or 0))]
+        rows = rows[[recipe in (None, name, name.rpartition("-")[0]) for name in rows["recipe"]]]
+        if not len(rows):
+            runs = (f"{r.condition} seed {r.seed} ({r.recipe})" for r in table.itertuples())
+            raise InputError(
+                f"no snapshots of {model} seed {seed or 0} are shipped with that recipe. These "
+                f"runs have some: {', '.join(dict.fromkeys(runs))}."
+            )
+        paths = dict(zip(rows["update"].tolist(), rows["path"], strict=True))
+    elif seed is not None or recipe is not None:
+        raise InputError(f"a seed or recipe picks among shipped models, but {model} is a path.")
+    else:
+        paths = run_snapshots(model)
+    if check_int("update", update, 0) not in paths:
+        raise InputError(f"this run has snapshots at updates {sorted(paths)}, not at {update}.")
+    return Path(paths[update])
 
 
 def find_shipped(name: str, recipe: str | None = None) -> list[Shipped]:

@@ -75,6 +75,13 @@ class Pairs:
     def puzzles(self) -> Puzzles:
         return puzzle_ids(self.recipient.grids)
 
+    @property
+    def answers(self) -> Bool[np.ndarray, "n"]:
+        """Whether the right answer at each recipient's read-out is yes."""
+        if not self.recipient.format.lines:
+            return self.recipient.answers
+        return self.recipient.line_answers[np.arange(len(self)), self.line - 1]
+
     def positions(self, role: str) -> Int[np.ndarray, "n"]:
         """Return where the one token with this role stands in each recipient."""
         counts = (mask := self.tokens_with(role)).sum(axis=1)
@@ -173,6 +180,14 @@ class Pairs:
         return [*(role for role in mine.roles[:end] if role in theirs.roles), *line]
 
     @property
+    def separate_roles(self) -> list[str]:
+        """Roles that give each token up to the read-out exactly one. The read-out's is the last."""
+        form = self.recipient.format
+        prompt = form.roles[: form.position("line1.row_word" if form.lines else "solution")]
+        line = (roles.EARLIER, *LINE_ROLES[: LINE_ROLES.index("readout") + 1])
+        return [*roles.CELL_ROLES, *prompt, *(line if form.lines else ())]
+
+    @property
     def token_roles(self) -> list[str]:
         """A role for each single token that both sides have: "r1c1" to "r6c6", then the words."""
         matched = np.flatnonzero((self.source >= 0).any(axis=0))
@@ -235,6 +250,10 @@ class _TokenPairs(Pairs):
         return set()
 
     @property
+    def answers(self) -> Bool[np.ndarray, "n"]:
+        raise InputError("pairs made from tokens have no solver's answers. Give problems instead.")
+
+    @property
     def puzzles(self) -> Puzzles:
         return puzzle_ids(self.recipient[:, :N_CELLS])
 
@@ -279,6 +298,10 @@ class _TokenPairs(Pairs):
     @property
     def shared_roles(self) -> list[str]:
         return self._named or self._names[N_CELLS : self.readout.max() + 1]
+
+    @property
+    def separate_roles(self) -> list[str]:
+        return [*self._names[: self.readout.max()], "readout"]
 
     @property
     def token_roles(self) -> list[str]:

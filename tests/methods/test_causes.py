@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from conftest import ARCHITECTURES, tiny_model
-from planted import BLOCKER_HEAD, DIGIT_HEAD, planted_model
 from torch.testing import assert_close
 
 import sudoku_interp as si
@@ -17,6 +16,7 @@ from sudoku_interp.methods.attention_score_patching import patch_attention_to_di
 from sudoku_interp.storage.checkpoints import Provenance
 from sudoku_interp.storage.shipped import most_failing
 
+DIGIT_HEAD, BLOCKER_HEAD = si.Site("z", 0, "readout", 0), si.Site("z", 1, "readout", 0)
 TWINS, FRESH = (si.make_twins(8, line=None, seed=seed) for seed in (1, 2))
 every_architecture = pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
 
@@ -29,7 +29,7 @@ def with_condition(model, name="digits-unpadded", **changes):
 
 @pytest.fixture(scope="module")
 def faulty():
-    return planted_model()
+    return si.planted_model(device="cpu")
 
 
 @every_architecture
@@ -96,7 +96,7 @@ def test_only_addressing_explains_the_planted_fault(faulty):
     result = si.weigh_hypotheses(faulty, TWINS[:2], FRESH, 4)
     assert result.supported == ["addressing"]
     assert set(result.to_frame()["verdict"]) == {"supported", "refuted"}
-    sound = si.weigh_hypotheses(planted_model(fault=False), TWINS[:2], FRESH[:4], 4)
+    sound = si.weigh_hypotheses(si.planted_model(None), TWINS[:2], FRESH[:4], 4)
     assert set(sound.to_frame()["verdict"]) == {"untested"}
 
 

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 from conftest import GRID, tiny_model
-from planted import planted_model
 
 import sudoku_interp as si
 
@@ -11,7 +10,7 @@ ODD_NAME = '<img src=x onerror="throw 1"></script>'
 
 @pytest.fixture(scope="module")
 def exploration():
-    return si.explore({"planted": planted_model(), ODD_NAME: tiny_model()}, TWIN)
+    return si.explore({"planted": si.planted_model(), ODD_NAME: tiny_model()}, TWIN)
 
 
 def test_it_holds_each_model_s_own_replies_and_attention(exploration, tmp_path):

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from planted import BLOCKER_HEAD, DECIDER, DIGIT_HEAD, ROW_HEAD, planted_model
 
 import sudoku_interp as si
 
+DIGIT_HEAD, ROW_HEAD = si.Site("z", 0, "readout", 0), si.Site("z", 0, "readout", 1)
+BLOCKER_HEAD, DECIDER = si.Site("z", 1, "readout", 0), si.Site("mlp_out", 1, "readout")
 TRAINED, HELD_OUT = 3, 4
 TWINS = si.make_twins(8, line=None)
 FAILING = TWINS.with_digit(HELD_OUT)
@@ -13,12 +14,12 @@ FAILING = TWINS.with_digit(HELD_OUT)
 
 @pytest.fixture(scope="module")
 def faulty():
-    return planted_model()
+    return si.planted_model(device="cpu")
 
 
 @pytest.fixture(scope="module")
 def sound():
-    return planted_model(fault=False)
+    return si.planted_model(None, device="cpu")
 
 
 def named(frame, column, label="site", least=0.5):

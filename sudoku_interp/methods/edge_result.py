@@ -1,0 +1,155 @@
+"""A ranking of edges, with the faithfulness of the circuits that it gives."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter, StrMethodFormatter
+
+from sudoku_interp.engine import statistics
+from sudoku_interp.engine.edge_graph import edge_name
+from sudoku_interp.engine.result import Result
+from sudoku_interp.errors import InputError, check_float, check_int, check_type
+from sudoku_interp.plotting import style
+from sudoku_interp.plotting.graph import draw_graph
+
+#: A picture of more edges than this cannot be read.
+_MOST_DRAWN = 30
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EdgeResult(Result):
+    """Every edge of the model, best first. The circuit of size k is the first k of them."""
+
+    senders: list[str]
+    receivers: list[str]
+    roles: list[str]
+    #: Each edge's mean attribution, and the two ends of its 95% interval.
+    attribution: Float[np.ndarray, "3 edge"]
+    method: str
+    metric: str
+    #: The sizes of circuit that were run, from no edges to all.
+    sizes: list[int]
+    #: The metric on each fresh example, for the circuit of each size and for random ones.
+    values: Float[np.ndarray, "size n"]
+    random: Float[np.ndarray, "draw size n"]
+    puzzles: statistics.Puzzles
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return a row for each edge, best first."""
+        ends = {"sender": self.senders, "receiver": self.receivers, "role": self.roles}
+        bounds = zip(("attribution", "low", "high"), self.attribution, strict=True)
+        return pd.DataFrame({"edge": self.circuit(len(self.senders)), **ends, **dict(bounds)})
+
+    @property
+    def curve(self) -> pd.DataFrame:
+        """A row for each size, with its `faithfulness`, and the mean of the `random` circuits.
+
+        Faithfulness is the share of the difference between no edges and all that a circuit keeps.
+        It passes 1 where the edges left out work against the answer. It is NaN if the two runs have
+        the same mean, and has no interval if their difference is not clearly away from zero.
+        """
+        gained = self.values - self.values[0]
+        means = gained.mean(axis=1)
+        gap = means[-1] or np.nan
+        _, low, high = statistics.share_interval(gained, gained[-1], self.puzzles, least=0)
+        frame = pd.DataFrame(
+            {"edges": self.sizes, "faithfulness": means / gap + 0.0, "low": low, "high": high}
+        )
+        if len(self.random):
+            frame["random"] = (self.random - self.values[0]).mean(axis=2).mean(axis=0) / gap + 0.0
+        return frame.assign(value=self.values.mean(axis=1))
+
+    def smallest(self, keep: float = 0.9) -> int:
+        """Return the smallest size on the curve whose faithfulness is at least `keep`."""
+        check_float("keep", keep, 0, 1)
+        enough = self.curve.query("faithfulness >= @keep")["edges"]
+        return int(enough.iloc[0]) if len(enough) else self.sizes[-1]
+
+    def _size(self, size: int | None) -> int:
+        return self.smallest() if size is None else check_int("size", size, 0, len(self.senders))
+
+    def circuit(self, size: int | None = None) -> list[str]:
+        """Return the names of the best edges: by default, the fewest that keep 90%."""
+        ends = zip(self.senders[: self._size(size)], self.receivers, self.roles, strict=False)
+        return [edge_name(*each) for each in ends]
+
+    def overlap(self, other: Self, size: int | None = None) -> dict[str, Any]:
+        """Return the edges that two circuits share, and their Jaccard index beside chance."""
+        check_type("the other circuit", other, EdgeResult)
+        if set(self.circuit(len(self.senders))) != set(other.circuit(len(other.senders))):
+            raise InputError("these circuits come from different graphs, so they cannot overlap.")
+        mine, theirs = self.circuit(size), set(other.circuit(size))
+        shared, both = [edge for edge in mine if edge in theirs], len(mine) + len(theirs)
+        expected = len(mine) * len(theirs) / len(self.senders)
+        return {
+            "shared": shared,
+            "jaccard": len(shared) / max(1, both - len(shared)),
+            "chance": expected / max(1, both - expected),
+        }
+
+    def to_json(self, size: int | None = None) -> str:
+        """Return a circuit in the node-link format that d3 and `networkx.node_link_graph` read."""
+        edges = [
+            {"source": sender, "target": target, "input": part, "role": role, "attribution": value}
+            for sender, target, part, role, value in self._links(self._size(size))
+        ]
+        nodes = dict.fromkeys(edge[end] for edge in edges for end in ("source", "target"))
+        about = {"method": self.method, "metric": self.metric}
+        graph = {"graph": about, "nodes": [{"id": node} for node in nodes], "edges": edges}
+        return json.dumps({"directed": True, "multigraph": True, **graph}, indent=1)
+
+    def _links(self, size: int) -> list[tuple[str, str, str, str, float]]:
+        """Return each edge's two nodes, which input of a head it enters, its role and its value."""
+        links = []
+        for index, receiver in enumerate(self.receivers[:size]):
+            node, _, part = receiver.partition(" ")
+            node, part = (receiver, "") if part == "MLP" else (node, part)
+            value = float(self.attribution[0, index])
+            links.append((self.senders[index], node, part, self.roles[index], value))
+        return links
+
+    def plot(self, size: int | None = None, *, ax: Axes | None = None) -> Figure:
+        """Draw the circuit beside the faithfulness curve."""
+        figure = style.new_figure(10.5, 4.8, ax)
+        graph, curve = figure.subplots(1, 2, width_ratios=[1.5, 1])
+        self.plot_graph(size, ax=graph)
+        return self.plot_curve(ax=curve)
+
+    def plot_graph(self, size: int | None = None, *, ax: Axes | None = None) -> Figure:
+        """Draw the best edges: by default the fewest that keep 90%, and 30 at most."""
+        size = min(self.smallest(), _MOST_DRAWN) if size is None else self._size(size)
+        axes, kept = style.one_panel(6.5, 4.8, ax), self.curve.set_index("edges")["faithfulness"]
+        draw_graph(axes, self._links(size))
+        share = f", which keep {kept[size]:.0%}" if np.isfinite(kept.get(size, np.nan)) else ""
+        axes.set_title(f"The best {size} of {len(self.senders):,} edges{share}", size=10)
+        return style.whole(axes)
+
+    def plot_curve(self, *, ax: Axes | None = None) -> Figure:
+        """Draw faithfulness against the number of edges, beside random circuits."""
+        axes, curve = style.one_panel(4.6, 3.4, ax), self.curve
+        axes.plot(
+            "edges", "faithfulness", "o-", data=curve, color=style.TRAINED, label="best edges"
+        )
+        axes.fill_between(
+            curve["edges"], curve["low"], curve["high"], color=style.TRAINED, alpha=0.2
+        )
+        if "random" in curve:
+            axes.plot(
+                "edges", "random", "s:", data=curve, color=style.INK, ms=4, label="random edges"
+            )
+        axes.axhline(1, color=style.FAINT, lw=1, zorder=0)
+        axes.set_xscale("symlog", linthresh=1, linscale=0.3)
+        axes.set(
+            xlabel="edges in the circuit", ylabel="faithfulness on fresh puzzles", xlim=(-0.2, None)
+        )
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.spines[["top", "right"]].set_visible(False)
+        style.plain_legend(axes, loc="lower center", bbox_to_anchor=(0.62, 0.12))
+        return style.whole(axes)
