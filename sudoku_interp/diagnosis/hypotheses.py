@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sudoku_interp.diagnosis.records import Hypothesis
@@ -53,8 +54,8 @@ class HypothesisResult(Result):
             for row in self.rows
         )
 
-    def plot(self) -> Figure:
-        return plot_hypotheses(self)
+    def plot(self, *, ax: Axes | None = None) -> Figure:
+        return plot_hypotheses(self, ax)
 
 
 def _names(heads: list[Head]) -> str:
@@ -137,9 +138,8 @@ def weigh_hypotheses(
     return HypothesisResult(int(digit), estimate, rows)
 
 
-def plot_hypotheses(result: HypothesisResult) -> Figure:
-    figure = style.new_figure(8.5, 1.2 + 0.55 * len(result.rows))
-    axes = figure.subplots()
+def plot_hypotheses(result: HypothesisResult, ax: Axes | None = None) -> Figure:
+    axes = style.one_panel(8.5, 1.2 + 0.55 * len(result.rows), ax)
     for y, row in enumerate(result.rows):
         if share := row["share"]:
             colour = style.TRAINED if row["verdict"] == "supported" else style.FAINT
@@ -153,4 +153,4 @@ def plot_hypotheses(result: HypothesisResult) -> Figure:
     tests = [textwrap.fill(row["test"], 42) for row in result.rows]
     axes.secondary_yaxis("right").set_yticks(range(len(tests)), tests, size=8)
     axes.set_title(f"Digit {result.digit}: a gap of {result.gap['value']:.1f} logits", size=11)
-    return figure
+    return style.whole(axes)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -27,8 +28,11 @@ class Result:
         """Return the result as a table."""
         raise NotImplementedError
 
-    def plot(self) -> Figure:
-        """Return a figure of the result."""
+    def plot(self, *, ax: Axes | None = None) -> Figure:
+        """Return a figure of the result, drawn on `ax` if that is given.
+
+        A picture of several panels takes the place that `ax` has in its figure.
+        """
         raise NotImplementedError
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:

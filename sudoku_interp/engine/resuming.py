@@ -1,6 +1,4 @@
-"""Running the same problems many times, with a new value at one token each time."""
-
-from collections.abc import Callable
+"""Running the same pairs many times, with new values at one site each time."""
 
 import numpy as np
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor
 from sudoku_interp.engine.edits import Edit
 from sudoku_interp.engine.runner import Run, in_batches
 from sudoku_interp.engine.sites import Site, hook_name
+from sudoku_interp.errors import InputError
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import needs_plain_passes
 from sudoku_interp.model.hooked import HookedSudokuTransformer
@@ -17,53 +16,77 @@ from sudoku_interp.model.memory import fits_in_half
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.pairs import Pairs
 
-#: Takes which recipients to run, and the site's value in each. Gradients flow to those values.
-Resume = Callable[[Int[np.ndarray, "batch"], Float[Tensor, "batch width"]], Tensor]
 
+class Resumable:
+    """A site's values in recipients and donors, and the logits that other values would give.
 
-def resume_from(model: HookedSudokuTransformer, pairs: Pairs, site: Site) -> Resume:
-    """Return a function that gives the read-out's logits for new values at a site of one token.
-
-    For the stream at the read-out it runs that token alone, on stored keys and values.
+    The site's tokens are those that have a counterpart, up to the read-out. For the stream at words
+    that stand in the same places in every pair, only the tokens from there on are run again.
     """
-    layers = range(site.layer + (site.kind == "resid_post"), model.cfg.n_layers)
-    readout, width = int(pairs.readout.max()), model.cfg.n_heads * model.cfg.d_head
-    if (
-        site.kind in ("resid_pre", "resid_post")
-        and (pairs.positions(site.role) == readout).all()
-        and (pairs.readout == readout).all()
-        and not needs_plain_passes(model)
-        and fits_in_half(model, 2 * len(layers) * len(pairs) * readout * width)
-    ):
-        return _from_stored(model, pairs, layers)
 
-    def resume(index: np.ndarray, values: Tensor) -> Tensor:
-        run, like = Run(model, pairs[index]), values.new_zeros(site.shape(model, 0))
-        edit = Edit(site, run.where(site.role), site.widen(values, like)[:, None])
-        return run.at_read(run.forward([edit])[0])[:, 0]
+    def __init__(self, model: HookedSudokuTransformer, pairs: Pairs, site: Site) -> None:
+        self.model, self.pairs, self.site = model, pairs, site
+        pairs.check_role(site.role)
+        where = pairs.where(site.role)
+        where = where & (np.arange(where.shape[1]) <= pairs.readout[:, None])
+        if len(set(counts := where.sum(axis=1).tolist())) > 1 or not counts[0]:
+            raise InputError(
+                f"this needs the same number of tokens with the role {site.role!r} up to each "
+                f"read-out, but these pairs have from {min(counts)} to {max(counts)}."
+            )
+        self._places: Int[np.ndarray, "n token"] = where.nonzero()[1].reshape(len(pairs), -1)
+        self._layers = range(site.layer + (site.kind == "resid_post"), model.cfg.n_layers)
+        self._first, length = int(self._places.min()), int(pairs.readout.max()) + 1
+        width = max(model.cfg.d_model, model.cfg.n_heads * model.cfg.d_head)
+        self._is_stored = (
+            site.kind in ("resid_pre", "resid_post")
+            and self._first >= N_CELLS
+            and bool((where == where[0]).all() and (pairs.readout == length - 1).all())
+            and not needs_plain_passes(model)
+            and fits_in_half(model, (2 * len(self._layers) + 1) * len(pairs) * length * width)
+        )
+        found = [each.to(model.device) for each in in_batches(model, len(pairs), self._collect)]
+        self.own, self.donor, *self._stored = found
+        tokens = Run(model, pairs[:1]).tokens
+        if self._is_stored:
+            ids = model.position_ids(tokens)
+            self._bias = model.attention_bias(tokens[:, N_CELLS:], ids)[:, :, self._first :]
+            self._rotations = model.rotation(ids[:, self._first - N_CELLS :]), model.rotation(ids)
 
-    return resume
+    def _collect(self, at: slice) -> list[Tensor]:
+        site, layers = self.site, self._layers if self._is_stored else ()
+        hooks = [hook_name(kind, layer) for layer in layers for kind in ("k", "v")]
+        run = Run(self.model, self.pairs[at], [site.hook, *hooks])
+        own, donor = run.cache[site.hook], run.patches([site])[0][site].value
+        values = [site.narrow(each[self._index(self._places[at])]) for each in (own, donor)]
+        stored = [own[:, self._first :], *(run.cache[hook][:, : self._first] for hook in hooks)]
+        return values + stored * self._is_stored
 
+    def _index(self, places: Int[np.ndarray, "batch token"]) -> tuple[Tensor, Tensor]:
+        device = self.model.device
+        return torch.arange(len(places), device=device)[:, None], send(places, device)
 
-def _from_stored(model: HookedSudokuTransformer, pairs: Pairs, layers: range) -> Resume:
-    hooks = [hook_name(kind, layer) for layer in layers for kind in ("k", "v")]
-
-    def work(at: slice) -> list[Tensor]:
-        cache = Run(model, pairs[at]).forward((), hooks)[1]
-        return [cache[hook][:, :-1] for hook in hooks]
-
-    stored = [found.to(model.device) for found in in_batches(model, len(pairs), work)]
-    tokens, blocks = Run(model, pairs[:1]).tokens, dict(model.each_block())
-    ids = model.position_ids(tokens)
-    bias = model.attention_bias(tokens[:, N_CELLS:], ids)[:, :, -1:]
-    rotate_all, rotate_last = model.rotation(ids), model.rotation(ids[:, -1:])
-
-    def resume(index: np.ndarray, values: Tensor) -> Tensor:
-        x, at = values[:, None], send(index, model.device)
-        for layer, keys, earlier_values in zip(layers, stored[::2], stored[1::2], strict=True):
+    def logits(
+        self, which: Int[np.ndarray, "batch"], values: Float[Tensor, "batch token width"]
+    ) -> Float[Tensor, "batch d_vocab"]:
+        """Return some recipients' logits at the read-out. Gradients flow back to `values`."""
+        model, site, places = self.model, self.site, self._places[which]
+        if not self._is_stored:
+            run = Run(model, self.pairs[which])
+            laid_out = values.new_zeros(len(which), run.length, values.shape[-1])
+            laid_out = laid_out.index_put(self._index(places), values)
+            where = (np.arange(run.length) == places[..., None]).any(axis=1)
+            edit = Edit(site, where, site.widen(laid_out, laid_out))
+            return run.at_read(run.forward([edit])[0])[:, 0]
+        stream, *earlier = (each[send(which, model.device)] for each in self._stored)
+        x, blocks = (
+            stream.index_put(self._index(places - self._first), values),
+            dict(model.each_block()),
+        )
+        for layer, keys, held in zip(self._layers, earlier[::2], earlier[1::2], strict=True):
             q, k, v = blocks[layer].project(x, fused=True)
-            k, v = torch.cat([keys[at], k], dim=1), torch.cat([earlier_values[at], v], dim=1)
-            x = blocks[layer].finish(x, rotate_last(q), rotate_all(k), v, bias, fused=True)
-        return model.unembed(model.ln_final(x, fused=True))[:, 0]
-
-    return resume
+            q, k = self._rotations[0](q), self._rotations[1](torch.cat([keys, k], dim=1))
+            asking = slice(-1 if layer == len(blocks) - 1 else 0, None)
+            v, bias = torch.cat([held, v], dim=1), self._bias[:, :, asking]
+            x = blocks[layer].finish(x[:, asking], q[:, asking], k, v, bias, fused=True)
+        return model.unembed(model.ln_final(x[:, -1], fused=True))

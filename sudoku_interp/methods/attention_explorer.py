@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Int, UInt8
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -71,7 +72,7 @@ class Exploration(Result):
             for digit, reply, truth in zip(DIGITS, own, self.truths, strict=True)
         )
 
-    def plot(self) -> Figure:
+    def plot(self, *, ax: Axes | None = None) -> Figure:
         raise InputError("the explorer is interactive: use save_html, or figure_2 for a picture.")
 
     def save_html(self, path: PathLike, *, overwrite: bool = False) -> None:

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from einops import einsum
 from jaxtyping import Float, Int
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -99,9 +100,11 @@ class AttentionResult(Result):
         count = self.weights.shape[1]
         return check_int("layer", layer, -count, count - 1) % count
 
-    def plot(self, layer: int | None = None, head: int | None = None) -> Figure:
+    def plot(
+        self, layer: int | None = None, head: int | None = None, *, ax: Axes | None = None
+    ) -> Figure:
         """Boards for one problem. For many, mean attention by role and on a board."""
-        return plot_attention(self, None if layer is None else self._layer(layer), head)
+        return plot_attention(self, None if layer is None else self._layer(layer), head, ax)
 
     def circuitsvis(self, layer: int = -1, problem: int = 0) -> Widget:
         """One layer's whole patterns in circuitsvis, offline, for one of the first six problems."""
@@ -131,9 +134,11 @@ class RotatedAttention(AttentionResult):
         index = pd.MultiIndex.from_product(axes, names=["digit", "layer", "head", "to"])
         return pd.DataFrame({"attention": values.ravel()}, index=index).reset_index()
 
-    def plot(self, layer: int | None = None, head: int | None = None) -> Figure:
+    def plot(
+        self, layer: int | None = None, head: int | None = None, *, ax: Axes | None = None
+    ) -> Figure:
         """The paper's Figure 2: by default the last layer, and the maximum over its heads."""
-        return plot_rotations(self, self._layer(-1 if layer is None else layer), head)
+        return plot_rotations(self, self._layer(-1 if layer is None else layer), head, ax)
 
 
 def attention_patterns(
@@ -240,15 +245,19 @@ def _attend(
     }
 
 
-def plot_attention(result: AttentionResult, layer: int | None, head: int | None) -> Figure:
+def plot_attention(
+    result: AttentionResult, layer: int | None, head: int | None, ax: Axes | None = None
+) -> Figure:
     n, n_layers, n_heads, _ = result.weights.shape
     layers = list(range(n_layers)) if layer is None else [layer]
     heads = list(range(n_heads)) if head is None else [check_int("head", head, 0, n_heads - 1)]
-    return _one(result, layers, heads) if n == 1 else _many(result, layers, heads)
+    return (_one if n == 1 else _many)(result, layers, heads, ax)
 
 
-def _one(result: AttentionResult, layers: list[int], heads: list[int]) -> Figure:
-    figure = style.new_figure(max(4.6, 2.1 * len(heads) + 0.9), 2.2 * len(layers) + 0.9)
+def _one(
+    result: AttentionResult, layers: list[int], heads: list[int], ax: Axes | None = None
+) -> Figure:
+    figure = style.new_figure(max(4.6, 2.1 * len(heads) + 0.9), 2.2 * len(layers) + 0.9, ax)
     grid = figure.subplots(len(layers), len(heads), squeeze=False)
     for row, layer in zip(grid, layers, strict=True):
         for axes, head in zip(row, heads, strict=True):
@@ -260,23 +269,25 @@ def _one(result: AttentionResult, layers: list[int], heads: list[int]) -> Figure
     figure.colorbar(image, ax=grid, shrink=min(0.8, 1.2 / len(layers)), label="attention")
     figure.suptitle(f"Attention from {result.role}, digit {result.digits[0]}", size=11)
     add_legend(figure)
-    return figure
+    return style.whole(figure)
 
 
-def _many(result: AttentionResult, layers: list[int], heads: list[int]) -> Figure:
+def _many(
+    result: AttentionResult, layers: list[int], heads: list[int], ax: Axes | None = None
+) -> Figure:
     means = (
         result.by_role().mean(axis=-1)[np.ix_(layers, heads)].reshape(len(layers) * len(heads), -1)
     )
     seen = np.flatnonzero(means.max(axis=0) > 0)
     labels = [f"L{layer}H{head}" for layer in layers for head in heads]
-    figure = style.new_figure(10.5, max(3.4, 1.8 + 0.2 * len(labels)))
+    figure = style.new_figure(10.5, max(3.4, 1.8 + 0.2 * len(labels)), ax)
     table, board = figure.subplots(1, 2, width_ratios=[2.6, 1])
     names = [result.role_names[index] for index in seen]
     image = style.heat_map(table, means[:, seen], labels, names, cmap=style.AMOUNT, vmin=0, vmax=1)
     table.set_title(
         f"Mean attention from {result.role}, over {len(result.weights)} problems", size=10
     )
-    figure.colorbar(image, ax=table, pad=0.01)
+    figure.colorbar(image, ax=table, pad=0.01, label="attention")
 
     shown = layers[0] if len(layers) == 1 else result.blocker_layer
     head = heads[0] if len(heads) == 1 else None
@@ -288,8 +299,8 @@ def _many(result: AttentionResult, layers: list[int], heads: list[int]) -> Figur
     image = draw_board(board, np.zeros(N_CELLS, int), shade, roles, top=max(shade.max(), 0.1))
     who = f"Layer {shown}, maximum over heads" if head is None else f"L{shown}H{head}"
     board.set_title(f"{who},\nqueried cell moved to the corner", size=9)
-    figure.colorbar(image, ax=board, shrink=0.6)
-    return figure
+    figure.colorbar(image, ax=board, shrink=0.6, label="attention")
+    return style.whole(figure)
 
 
 def _to_corner(cells: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n 36"]:
@@ -303,8 +314,10 @@ def _to_corner(cells: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n 36"]:
     return (rows[:, :, None] * SIZE + columns[:, None, :]).reshape(-1, N_CELLS)
 
 
-def plot_rotations(result: RotatedAttention, layer: int, head: int | None) -> Figure:
-    figure = style.new_figure(12, 3.3)
+def plot_rotations(
+    result: RotatedAttention, layer: int, head: int | None, ax: Axes | None = None
+) -> Figure:
+    figure = style.new_figure(12, 3.3, ax)
     grid, shades = figure.subplots(1, len(result.digits)), result.on_cells(layer, head)
     for index, axes in enumerate(grid):
         digit, top = int(result.digits[index]), max(0.25, shades.max())
@@ -335,8 +348,8 @@ def plot_rotations(result: RotatedAttention, layer: int, head: int | None) -> Fi
                 color=colour,
                 size=9.5,
             )
-    figure.colorbar(image, ax=grid, shrink=0.7, pad=0.01)
+    figure.colorbar(image, ax=grid, shrink=0.7, pad=0.01, label="attention")
     who = f"layer {layer}, maximum over heads" if head is None else f"L{layer}H{head}"
     figure.suptitle(f"Attention from {result.role} to the cells ({who})", size=11)
     add_legend(figure)
-    return figure
+    return style.whole(figure)

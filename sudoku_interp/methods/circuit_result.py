@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.transforms import offset_copy
 
 from sudoku_interp.engine import statistics
 from sudoku_interp.engine.result import Result
@@ -87,9 +89,9 @@ class CircuitResult(Result):
             }
         )
 
-    def plot(self) -> Figure:
+    def plot(self, *, ax: Axes | None = None) -> Figure:
         """A graph, with tokens across and layers upward."""
-        return plot_circuit(self)
+        return plot_circuit(self, ax)
 
 
 def _family(job: str) -> str:
@@ -97,7 +99,7 @@ def _family(job: str) -> str:
     return next(name for name in _COLOURS if any(w in job for w in words.get(name, (name,))))
 
 
-def plot_circuit(result: CircuitResult) -> Figure:
+def plot_circuit(result: CircuitResult, ax: Axes | None = None) -> Figure:
     """Each token's stream runs upward. An arrow goes from a stream to a head that reads it."""
     sites, edges = result.sites, [edge for edge in result.edges if edge["effect"] >= NOTABLE]
     used = {site.role for site in sites} | {edge["from"] for edge in edges}
@@ -115,8 +117,8 @@ def plot_circuit(result: CircuitResult) -> Figure:
         for place, index in enumerate(stack)
     }
 
-    figure = style.new_figure(max(6.5, 1.25 * len(roles) + 0.5), 1.5 + 0.27 * top)
-    axes, boxes = figure.subplots(), {}
+    axes = style.one_panel(max(6.5, 1.25 * len(roles) + 0.5), 1.5 + 0.27 * top, ax)
+    boxes = {}
     axes.vlines(range(len(roles)), 0, top, color=style.FAINT, lw=1, zorder=0)
     for index, site in enumerate(sites):
         look = {"boxstyle": "round,pad=0.25", "fc": _COLOURS[_family(result.job(index))], "lw": 0.6}
@@ -148,5 +150,11 @@ def plot_circuit(result: CircuitResult) -> Figure:
         size=10,
     )
     handles = [Patch(fc=colour, ec=style.INK, lw=0.6, label=n) for n, colour in _COLOURS.items()]
-    figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
-    return figure
+    below = offset_copy(axes.transAxes, style.whole(axes), y=-34, units="points")
+    place: dict[str, Any] = {
+        "loc": "upper center",
+        "bbox_to_anchor": (0.5, 0),
+        "bbox_transform": below,
+    }
+    style.plain_legend(axes, handles=handles, ncols=3, **place)
+    return style.whole(axes)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
@@ -47,8 +48,8 @@ class Evaluation(Result):
             )
         return pd.DataFrame(rows)
 
-    def plot(self) -> Figure:
-        return plot_evaluation(self)
+    def plot(self, *, ax: Axes | None = None) -> Figure:
+        return plot_evaluation(self, ax)
 
 
 def evaluate(
@@ -72,7 +73,7 @@ def evaluate(
     return Evaluation(score_sets(model, sets), str(condition.split))
 
 
-def plot_evaluation(evaluation: Evaluation) -> Figure:
+def plot_evaluation(evaluation: Evaluation, ax: Axes | None = None) -> Figure:
     frame = evaluation.to_frame()
     frame = frame[frame["part"].str.startswith("digit")]
     panels = {
@@ -83,7 +84,7 @@ def plot_evaluation(evaluation: Evaluation) -> Figure:
         }.items()
         if len(rows := frame[frame["set"].isin(sets)])
     }
-    figure = style.new_figure(1.0 + 4.0 * len(panels), 3.0)
+    figure = style.new_figure(1.0 + 4.0 * len(panels), 3.0, ax)
     grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (title, rows) in zip(grid, panels.items(), strict=True):
         for part, bars in rows.groupby("part"):
@@ -106,4 +107,4 @@ def plot_evaluation(evaluation: Evaluation) -> Figure:
     if (frame["set"] == HELD_OUT).any():
         handles.append(Patch(color=style.HELD_OUT, label="held out"))
     figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
-    return figure
+    return style.whole(figure)

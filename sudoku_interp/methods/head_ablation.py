@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -73,10 +74,10 @@ class RotationResult(Result):
             )
         return frame
 
-    def plot(self, measure: str = "accuracy") -> Figure:
+    def plot(self, measure: str = "accuracy", *, ax: Axes | None = None) -> Figure:
         """A heat map of heads by digit for each ablation, of "accuracy" or "margin"."""
         check_choice("measure", measure, ("accuracy", "margin"))
-        return plot_rotation(self, measure)
+        return plot_rotation(self, measure, ax)
 
 
 def digit_rotation(
@@ -155,7 +156,7 @@ def _mark(
     return torch.stack([correct.float(), margin.float()], dim=-1)
 
 
-def plot_rotation(result: RotationResult, measure: str) -> Figure:
+def plot_rotation(result: RotationResult, measure: str, ax: Axes | None = None) -> Figure:
     if measure == "accuracy":
         plain, ablated = (
             100 * result.correct.mean(axis=-1),
@@ -172,7 +173,7 @@ def plot_rotation(result: RotationResult, measure: str) -> Figure:
     ]
     columns = [f"{digit}{'*' * (digit in result.held_out_digits)}" for digit in DIGITS]
     names = result.ablations or ["no"]
-    figure = style.new_figure(2.4 + 2.7 * len(names), 1.3 + 0.24 * len(rows))
+    figure = style.new_figure(2.4 + 2.7 * len(names), 1.3 + 0.24 * len(rows), ax)
     grid = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
     for index, (axes, name) in enumerate(zip(grid, names, strict=True)):
         values = np.vstack([plain, ablated[index : index + 1].reshape(-1, SIZE)])
@@ -187,6 +188,6 @@ def plot_rotation(result: RotationResult, measure: str) -> Figure:
         axes.axhline(0.5, color=style.INK, lw=1)
         axes.set_title(f"{name} ablation", size=10)
         axes.set_xlabel("candidate digit" + " (* held out)" * bool(result.held_out_digits), size=9)
-    figure.colorbar(image, ax=grid, pad=0.01, label="change")
+    figure.colorbar(image, ax=grid, pad=0.01, label=f"change in {measure} from the ablation")
     figure.suptitle(title, size=11)
-    return figure
+    return style.whole(figure)

@@ -7,6 +7,7 @@ from itertools import cycle
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
@@ -67,8 +68,8 @@ class ProbeResult(Result):
             )
         return pd.DataFrame(rows)
 
-    def plot(self) -> Figure:
-        return plot_probe(self)
+    def plot(self, *, ax: Axes | None = None) -> Figure:
+        return plot_probe(self, ax)
 
 
 @dataclass(frozen=True)
@@ -180,9 +181,9 @@ def linear_probe(
     )
 
 
-def plot_probe(result: ProbeResult) -> Figure:
-    figure = style.new_figure(7.5, 3.4)
-    axes, places = figure.subplots(), np.arange(len(result.points))
+def plot_probe(result: ProbeResult, ax: Axes | None = None) -> Figure:
+    axes = style.one_panel(7.5, 3.4, ax)
+    places = np.arange(len(result.points))
     looks = cycle(zip(style.SERIES, "osD^v", strict=True))
     for index, (test, (colour, marker)) in enumerate(zip(result.tests, looks, strict=False)):
         axes.plot(places, result.accuracy[index], color=colour, marker=marker, label=f" {test}")
@@ -193,6 +194,5 @@ def plot_probe(result: ProbeResult) -> Figure:
     axes.set_title(f"Reading {result.target} at {result.role}", size=10, parse_math=False)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
-    for text in figure.legend(loc="outside right center", frameon=False, fontsize=9).get_texts():
-        text.set_parse_math(False)
-    return figure
+    style.plain_legend(axes, loc="center left", bbox_to_anchor=(1, 0.5))
+    return style.whole(axes)

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -37,8 +38,8 @@ class LensResult(Result):
         mean, low, high = statistics.mean_interval(self.values, self.puzzles)
         return pd.DataFrame({"label": self.labels, "value": mean, "low": low, "high": high})
 
-    def plot(self) -> Figure:
-        return plot_lens(self)
+    def plot(self, *, ax: Axes | None = None) -> Figure:
+        return plot_lens(self, ax)
 
 
 def stream_points(model: HookedSudokuTransformer) -> dict[str, str]:
@@ -87,14 +88,14 @@ def logit_lens(
     return LensResult("logit lens", subjects.metric, list(points), values, subjects.puzzles)
 
 
-def plot_lens(result: LensResult) -> Figure:
+def plot_lens(result: LensResult, ax: Axes | None = None) -> Figure:
     frame = result.to_frame()
-    figure = style.new_figure(max(5, 1.5 + 0.25 * len(frame)), 3.2)
-    axes, places = figure.subplots(), np.arange(len(frame))
+    axes = style.one_panel(max(5, 1.5 + 0.25 * len(frame)), 3.2, ax)
+    places = np.arange(len(frame))
     axes.bar(places, frame["value"], color=style.TRAINED)
     axes.vlines(places, frame["low"], frame["high"], color=style.INK)
     axes.axhline(0, color=style.INK, lw=0.8)
     axes.set_xticks(places, result.labels, rotation=50, ha="right", rotation_mode="anchor", size=8)
     axes.set(ylabel=result.metric, title=result.method.capitalize())
     axes.spines[["top", "right"]].set_visible(False)
-    return figure
+    return style.whole(axes)

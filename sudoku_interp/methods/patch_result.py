@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sudoku_interp.engine import statistics
@@ -88,18 +89,20 @@ class PatchResult(Result):
             frames.append(frame)
         return pd.concat(frames, ignore_index=True)
 
-    def plot(self, kinds: tuple[str, ...] | None = None) -> Figure:
+    def plot(self, kinds: tuple[str, ...] | None = None, *, ax: Axes | None = None) -> Figure:
         """A heat map of layers and heads by role, for each direction and kind of site."""
-        return plot_patching(self, kinds)
+        return plot_patching(self, kinds, ax)
 
 
-def plot_patching(result: PatchResult, kinds: tuple[str, ...] | None = None) -> Figure:
+def plot_patching(
+    result: PatchResult, kinds: tuple[str, ...] | None = None, ax: Axes | None = None
+) -> Figure:
     """With twins, each direction gets a second row: the effect less leakage, where that differs."""
     sites = [group[0] for group in result.groups]
     cells = {(_PANELS.get(site.kind, site.kind), site.unit, site.role) for site in sites}
     # A heat map has one cell for each site, and cannot say what was done there.
     if len(cells) < sum(map(len, result.sites)) or len({a[0] for a in result.actions or ()}) > 1:
-        return _bars(result)
+        return _bars(result, ax)
     present = list(dict.fromkeys(site.kind for site in sites))
     kinds = (kinds,) if isinstance(kinds, str) else kinds or tuple(present)
     for kind in kinds:
@@ -135,7 +138,9 @@ def plot_patching(result: PatchResult, kinds: tuple[str, ...] | None = None) -> 
     across, down = 0.17 * max(n_roles, 6), 0.15 * max(n_units, 10)
     width = left + right + len(panels) * (across + gutter) - gutter
     height = top + bottom + len(rows) * (down + 0.12) - 0.12
-    figure = style.NotebookFigure(figsize=(width, height), facecolor="white")
+    figure = style.new_figure(width, height, ax)
+    if ax is None:
+        style.whole(figure).set_layout_engine("none")
     edges = {
         "left": left / width,
         "right": 1 - right / width,
@@ -156,9 +161,10 @@ def plot_patching(result: PatchResult, kinds: tuple[str, ...] | None = None) -> 
         axes.set_title(title, size=10, y=1)
     length = min(3.0, height - top - bottom) / height
     place = (1 - 0.85 / width, (edges["bottom"] + edges["top"] - length) / 2, 0.14 / width, length)
-    bar = figure.colorbar(image, cax=figure.add_axes(place), extend="both")
+    beside: dict[str, Any] = {"cax": figure.add_axes(place)} if ax is None else {"ax": grid}
+    bar = figure.colorbar(image, extend="both", **beside)
     bar.set_label(f"change in {result.metric}", parse_math=False, size=9)
-    return figure
+    return style.whole(figure)
 
 
 def _strongest(sites: list[Site], indices: list[int], strength: np.ndarray) -> list[int]:
@@ -177,10 +183,10 @@ def _table(sites: list[Site], values: np.ndarray) -> tuple[np.ndarray, list[str]
     return table, units, roles
 
 
-def _bars(result: PatchResult, most: int = 25) -> Figure:
+def _bars(result: PatchResult, ax: Axes | None, most: int = 25) -> Figure:
     frame = result.to_frame()
     figure = style.new_figure(
-        8, 0.4 + len(result.directions) * (0.9 + 0.25 * min(most, len(result.sites)))
+        8, 0.4 + len(result.directions) * (0.9 + 0.25 * min(most, len(result.sites))), ax
     )
     grid = figure.subplots(len(result.directions), squeeze=False)[:, 0]
     for axes, (direction, rows) in zip(grid, frame.groupby("direction", sort=False), strict=True):
@@ -193,4 +199,4 @@ def _bars(result: PatchResult, most: int = 25) -> Figure:
         )
         axes.set_title(str(direction), size=10, parse_math=False)
         axes.set_xlabel(f"change in {result.metric}", parse_math=False)
-    return figure
+    return style.whole(figure)

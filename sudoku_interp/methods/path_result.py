@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sudoku_interp.engine import statistics
@@ -48,21 +49,23 @@ class PathResult(Result):
             "top_overlap": float(leaders.isin(theirs.nlargest(top).index).mean()),
         }
 
-    def plot(self) -> Figure:
+    def plot(self, *, ax: Axes | None = None) -> Figure:
         """A heat map of senders by receivers."""
-        return plot_paths(self)
+        return plot_paths(self, ax)
 
 
-def plot_paths(result: PathResult) -> Figure:
+def plot_paths(result: PathResult, ax: Axes | None = None) -> Figure:
     frame = result.to_frame().replace(" at all$", "", regex=True)
     senders, receivers = (list(dict.fromkeys(frame[end])) for end in ("sender", "receiver"))
     table = frame.pivot_table("effect", "sender", "receiver").loc[senders, receivers].to_numpy()
-    figure = style.new_figure(3.5 + 0.22 * len(receivers), 2.0 + 0.22 * len(senders))
-    axes, limit = figure.subplots(), max(1e-6, frame["effect"].abs().max())
+    axes = style.one_panel(3.5 + 0.22 * len(receivers), 2.0 + 0.22 * len(senders), ax)
+    limit = max(1e-6, frame["effect"].abs().max())
     image = style.heat_map(
         axes, table, senders, receivers, cmap=style.SIGNED, vmin=-limit, vmax=limit
     )
     axes.set(xlabel="receiver", ylabel="sender", facecolor=style.FAINT)
     axes.set_title(f"Change in {result.metric} ({result.method})", size=10, parse_math=False)
-    figure.colorbar(image, ax=axes, pad=0.01)
-    return figure
+    axes.figure.colorbar(image, ax=axes, pad=0.01).set_label(
+        f"change in {result.metric}", parse_math=False
+    )
+    return style.whole(axes)

@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sudoku_interp.engine import statistics
@@ -50,8 +51,8 @@ class ContextResult(Result):
         frame["twin_difference"], frame["low"], frame["high"] = bounds
         return frame
 
-    def plot(self) -> Figure:
-        return plot_contexts(self)
+    def plot(self, *, ax: Axes | None = None) -> Figure:
+        return plot_contexts(self, ax)
 
 
 def in_context(
@@ -105,10 +106,10 @@ def cross_contexts(
     )
 
 
-def plot_contexts(result: ContextResult) -> Figure:
+def plot_contexts(result: ContextResult, ax: Axes | None = None) -> Figure:
     means = result.twin_difference.mean(axis=-1)
     limit = max(np.abs(means).max(), 1.0)
-    figure = style.new_figure(7, 1.6 + 0.35 * len(result.digits))
+    figure = style.new_figure(7, 1.6 + 0.35 * len(result.digits), ax)
     titles = {"late": "placed as in a Hidden Single", "early": "placed as in a Naked Single"}
     for index, axes in enumerate(figure.subplots(1, len(result.places))):
         rows = style.digit_labels(result.digits, result.held_out_digits)
@@ -118,4 +119,4 @@ def plot_contexts(result: ContextResult) -> Figure:
         axes.set_title(titles[result.places[index]], size=10)
     figure.axes[0].set_ylabel("digit (* held out)")
     figure.suptitle("Twin difference in logits, by what becomes of the task words", size=11)
-    return figure
+    return style.whole(figure)

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from einops import einsum
 from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -48,9 +49,9 @@ class MatchResult(Result):
         frame[[f"key_{digit}" for digit in DIGITS]] = self.scores.reshape(-1, SIZE)
         return frame
 
-    def plot(self, heads: int = 6) -> Figure:
+    def plot(self, heads: int = 6, *, ax: Axes | None = None) -> Figure:
         """The tables of the heads that attend most to the blocker for any digit."""
-        return plot_matches(self, heads)
+        return plot_matches(self, heads, ax)
 
 
 def match_digits(model: HookedSudokuTransformer, twins: Twins) -> MatchResult:
@@ -80,8 +81,8 @@ def match_digits(model: HookedSudokuTransformer, twins: Twins) -> MatchResult:
     return MatchResult(table / model.cfg.d_head**0.5, shares, held_out)
 
 
-def plot_matches(result: MatchResult, heads: int) -> Figure:
-    figure, panels = style.head_panels(result.attention.max(axis=2), heads)
+def plot_matches(result: MatchResult, heads: int, ax: Axes | None = None) -> Figure:
+    figure, panels = style.head_panels(result.attention.max(axis=2), heads, ax)
     labels = style.digit_labels(list(DIGITS), result.held_out_digits)
     for layer, head, axes in panels:
         table = result.scores[layer, head] - result.scores[layer, head].mean(axis=1, keepdims=True)
@@ -92,4 +93,4 @@ def plot_matches(result: MatchResult, heads: int) -> Figure:
     figure.supylabel("candidate", size=10)
     figure.supxlabel("digit on the blocker (* held out)", size=10)
     figure.suptitle("Query-key score, less its row's mean", size=11)
-    return figure
+    return style.whole(figure)

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from einops import einsum
 from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -58,9 +59,9 @@ class SplitResult(Result):
         frame["writes"] = np.linalg.norm(self.written, axis=-1).ravel()
         return frame
 
-    def plot(self, heads: int = 6) -> Figure:
+    def plot(self, heads: int = 6, *, ax: Axes | None = None) -> Figure:
         """The terms of the heads that attend most to the target."""
-        return plot_split(self, heads)
+        return plot_split(self, heads, ax)
 
 
 def _inputs(
@@ -137,8 +138,8 @@ def split_attention(
     return SplitResult(role or "readout", to, *means)
 
 
-def plot_split(result: SplitResult, heads: int) -> Figure:
-    figure, panels = style.head_panels(result.attention, heads)
+def plot_split(result: SplitResult, heads: int, ax: Axes | None = None) -> Figure:
+    figure, panels = style.head_panels(result.attention, heads, ax)
     for index, (layer, head, axes) in enumerate(panels):
         terms = result.terms[layer, head]
         limit, rows = (
@@ -151,4 +152,4 @@ def plot_split(result: SplitResult, heads: int) -> Figure:
     figure.supylabel("part of the query", size=10)
     figure.supxlabel("part of the key", size=10)
     figure.suptitle(f"Log odds of attending from the {result.role} to the {result.to}", size=11)
-    return figure
+    return style.whole(figure)

@@ -1,6 +1,6 @@
 """A subspace that carries a variable, with its accuracy and its controls."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -27,9 +27,10 @@ class SubspaceResult(Result):
     searched: dict[str, Any]
     #: Orthonormal rows that span the subspace.
     basis: Float[np.ndarray, "rank width"]
-    #: The values that the training donors had, and their mean coordinates for each.
+    #: The values that the training donors had, and their mean coordinates at the last token.
     values: list[int]
     centres: Float[np.ndarray, "value rank"]
+    steered_role: str
     #: The mean training loss in each epoch.
     losses: list[float]
     tests: list[str]
@@ -46,9 +47,15 @@ class SubspaceResult(Result):
         return Site(**self.searched, subspace=self.basis)
 
     def steer(self, value: int) -> Replace:
-        """Return an intervention that gives the variable this value, for `run` or `solve`."""
+        """Return an intervention that gives the variable this value, for `run` or `solve`.
+
+        It sets the subspace to its mean in the training donors that had the value. If the site's role
+        is "text" or "all", it does so at the read-outs.
+        """
         check_choice(f"value of {self.variable}", value, self.values)
-        return Replace(self.site, self.centres[self.values.index(value)])
+        return Replace(
+            replace(self.site, role=self.steered_role), self.centres[self.values.index(value)]
+        )
 
     def overlap(self, other: Self) -> dict[str, float]:
         """Return how much of the smaller subspace lies in the other, beside chance.
@@ -66,7 +73,7 @@ class SubspaceResult(Result):
         return {"overlap": shared / min(ranks), "chance": max(ranks) / width}
 
     def to_frame(self) -> pd.DataFrame:
-        """Return the interchange accuracy of each patch in each test. Doing nothing scores 50%."""
+        """Return the interchange accuracy of each patch in each test. Chance is 50%."""
         rows = []
         for index, test in enumerate(self.tests):
             at = self.test_of == index
@@ -79,13 +86,13 @@ class SubspaceResult(Result):
         axes = style.one_panel(max(6.0, 2.5 + 1.5 * len(self.tests)), 3.6, ax)
         width, colours = (
             0.8 / len(self.patches),
-            (style.TRAINED, style.FAINT, style.GOAL, "#666666"),
+            (style.TRAINED, style.FAINT, style.GOAL, "#777777", style.BLOCKER),
         )
         for index, (patch, rows) in enumerate(self.to_frame().groupby("patch", sort=False)):
             places = np.arange(len(rows)) - 0.4 + (index + 0.5) * width
             axes.bar(places, rows["accuracy"], width, color=colours[index], label=patch)
             axes.vlines(places, rows["low"], rows["high"], color=style.INK, lw=1)
-        axes.axhline(0.5, color=style.INK, ls=":", lw=1, label="no patch")
+        axes.axhline(0.5, color=style.INK, ls=":", lw=1, label="chance")
         axes.set_xticks(range(len(self.tests)), self.tests, size=9, parse_math=False)
         axes.set(ylim=(0, 1.02), ylabel="answers that follow the donor's value")
         axes.yaxis.set_major_formatter(PercentFormatter(1))

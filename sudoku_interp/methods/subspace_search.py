@@ -11,8 +11,8 @@ from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.tools.analysis.interchange import fit_das, random_basis
 
-from sudoku_interp.engine.measure import activations, by_metric, measure
-from sudoku_interp.engine.resuming import resume_from
+from sudoku_interp.engine.measure import by_metric, measure
+from sudoku_interp.engine.resuming import Resumable
 from sudoku_interp.engine.sites import KEY_KINDS, Site
 from sudoku_interp.errors import InputError, check_float, check_int, check_type
 from sudoku_interp.methods.subspace_result import SubspaceResult
@@ -35,19 +35,17 @@ class _OneSite(HookedRootModule):
         super().__init__()
         self.hook_site = HookPoint()
         self.setup()
-        sides = train.pairs, train.pairs.reversed()
-        self.values = torch.cat([activations(model, side, site) for side in sides]).float()
-        self.resume, self.n = resume_from(model, train.pairs, site), len(train)
-        self.dtype = model.cfg.dtype
+        self.pairs = Resumable(model, train.pairs, site)
+        self.values = torch.cat([self.pairs.own, self.pairs.donor]).float()
         # Set after `setup`, which would rename its hooks. `fit_das` freezes its weights meanwhile.
         self.model = model
         self.training = self.hook_site.training = False
 
     def forward(self, numbers: Tensor) -> Float[Tensor, "batch 2"]:
         values = self.hook_site(self.values[numbers.to(self.values.device)])
-        if numbers[0] >= self.n:
+        if numbers[0] >= len(self.pairs.own):
             return values.new_zeros(len(values), 2)
-        logits = self.resume(numbers.numpy(), values.to(self.dtype))
+        logits = self.pairs.logits(numbers.numpy(), values.to(self.pairs.own.dtype))
         return torch.stack([logits[:, NO], logits[:, YES]], dim=1).float()
 
 
@@ -57,9 +55,10 @@ def _fit(
     site: Site,
     **settings: float,
 ) -> tuple[Float[np.ndarray, "rank width"], Float[np.ndarray, "n width"], list[float]]:
-    """Return the subspace, the donors' activations, and the loss in each epoch."""
+    """Return the subspace, the donors' activations at the site's last token, and the loss in each epoch."""
     with measuring(model):
         one, numbers = _OneSite(model, train, site), torch.arange(len(train), device="cpu")
+        tokens = torch.arange(one.values.shape[1], device="cpu").expand(len(train), -1)
         with own_modes(model.device, grad=True):
             found = fit_das(
                 one,
@@ -68,19 +67,22 @@ def _fit(
                 numbers + len(train),
                 torch.as_tensor(train.answers, device="cpu").long(),
                 one,
+                base_positions=tokens,
+                source_positions=tokens,
                 batch_size=_BATCH,
                 micro_batch_size=min(_BATCH, pair_batches(model, len(train), cost=2)[0].stop),
                 **settings,  # type: ignore[arg-type]
             )
-    basis, donors = found.basis.detach().T, one.values[len(train) :]
+    basis, donors = found.basis.detach().T, one.values[len(train) :, -1]
     return basis.cpu().numpy(), donors.cpu().numpy(), list(found.losses)
 
 
 def _correct(
     model: HookedSudokuTransformer, test: Counterfactuals, sites: list[Site]
-) -> Bool[np.ndarray, "site n"]:
-    differences = measure(model, test.pairs, [(site,) for site in sites], by_metric(None))[1:]
-    return (differences < 0) == test.answers
+) -> Bool[np.ndarray, "patch n"]:
+    """Return whether each patch gives the new answer, and last whether no patch does."""
+    differences = measure(model, test.pairs, [(site,) for site in sites], by_metric(None))
+    return (np.roll(differences, -1, axis=0) < 0) == test.answers
 
 
 def find_subspace(
@@ -98,9 +100,10 @@ def find_subspace(
     """Return the subspace of `site` that, taken from a donor, best gives `train`'s new answers.
 
     `make_counterfactuals` makes `train` and `tests`, and the tests may be of another task. The site
-    is one token of the stream, of one head or of an MLP. The search is TransformerLens's `fit_das`.
-    The controls are a random subspace of the same rank, the whole site, and the same search in a
-    model with random weights, which doubles the time.
+    is a stream, an MLP or one head. If its role has several tokens, as "text" does, the same
+    subspace is swapped at each. The search is TransformerLens's `fit_das`. The controls are a
+    random subspace of the same rank, the whole site, no patch, and the same search in a model with
+    random weights, which doubles the time.
     """
     check_model(model)
     check_type("site", site, Site)
@@ -111,8 +114,7 @@ def find_subspace(
         check_type("each set of pairs", each, Counterfactuals, "See make_counterfactuals.")
         if each.variable != train.variable:
             raise InputError(f"train is about {train.variable!r}, but a test {each.variable!r}.")
-        for side in (each.pairs, each.pairs.reversed()):
-            side.positions(site.role)
+        each.pairs.check_role(site.role)
     shape = site.narrow(torch.zeros(site.shape(model, 1), device="cpu")).shape
     if len(shape) != 1 or site.spans or site.kind in KEY_KINDS:
         raise InputError(f"a subspace lies in a whole stream, MLP or single head, not in {site}.")
@@ -127,11 +129,11 @@ def find_subspace(
     bases = [basis, random_basis(shape[0], rank, seed + 1).T]
     sites = [*(replace(site, subspace=each) for each in bases), site]
     correct = [_correct(model, test, sites) for test in tests.values()]
-    patches = ["learned subspace", "random subspace", "whole site"]
+    patches = ["learned subspace", "random subspace", "whole site", "no patch"]
     if random_weights:
         untrained = model._untrained(seed)
         own = [replace(site, subspace=_fit(untrained, train, site, **settings)[0])]
-        more = [_correct(untrained, test, own) for test in tests.values()]
+        more = [_correct(untrained, test, own)[:1] for test in tests.values()]
         correct = [np.concatenate(both) for both in zip(correct, more, strict=True)]
         patches.append("random weights")
     values = np.unique(train.values).tolist()
@@ -141,6 +143,7 @@ def find_subspace(
         basis=basis,
         values=values,
         centres=np.stack([donors[train.values == v].mean(axis=0) for v in values]) @ basis.T,
+        steered_role="readout" if site.role in ("text", "all") else site.role,
         losses=losses,
         tests=list(map(str, tests)),
         patches=patches,

@@ -1,16 +1,17 @@
 """The 6x6 board."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.image import AxesImage
 from matplotlib.patches import Patch, Rectangle
 
+from sudoku_interp.errors import InputError, check_choice, check_int
 from sudoku_interp.plotting import style
 
 _SIZE, _BOX_ROWS, _BOX_COLUMNS = 6, 2, 3
@@ -22,15 +23,32 @@ _OUTLINES: dict[str, dict[str, Any]] = {
 }
 
 
+def _per_cell(name: str, given: Any) -> np.ndarray:
+    given = getattr(given, "array", given)
+    values = np.array(given.tolist() if hasattr(given, "tolist") else given)
+    if values.shape not in ((_SIZE**2,), (_SIZE, _SIZE)) or values.dtype.kind not in "biuf":
+        raise InputError(f"{name} needs a number for each of the 36 cells, not {given!r:.60}.")
+    return values.ravel()
+
+
 def draw_board(
-    axes: Axes,
-    grid: Int[np.ndarray, "36"],
-    shade: Float[np.ndarray, "36"] | None = None,
-    marks: Int[np.ndarray, "36"] | None = None,
-    top: float = 1.0,
+    axes: Axes, grid: Any, shade: Any = None, marks: Any = None, top: float = 1.0
 ) -> AxesImage:
-    """Draw digits and box lines over an optional shading, with the marked cells outlined."""
-    shade = np.zeros(_SIZE**2) if shade is None else shade
+    """Draw a board on `axes`, and return its image, which a colour bar can be made from.
+
+    `grid` is a `Grid` or 36 digits, with 0 for an empty cell. `shade` has a number from 0 to `top`
+    for each cell. `marks` outlines cells: it is a dict such as `{"blocker": [(2, 3)]}`, with the
+    keys "queried_cell", "goal_cell" and "blocker", and rows and columns that count from 1.
+    """
+    grid = _per_cell("a board", grid)
+    shade = np.zeros(_SIZE**2) if shade is None else _per_cell("shade", shade)
+    if isinstance(marks, Mapping):
+        named, marks = marks, np.full(_SIZE**2, len(_OUTLINES))
+        for role, cells in named.items():
+            check_choice("mark", role, _OUTLINES)
+            for cell in np.reshape(cells, (-1, 2)).tolist():
+                row, column = (check_int("a row or column", n, 1, _SIZE) - 1 for n in cell)
+                marks[row * _SIZE + column] = list(_OUTLINES).index(role)
     image = axes.imshow(shade.reshape(_SIZE, _SIZE), cmap=style.AMOUNT, vmin=0, vmax=top)
     for line in range(1, _SIZE):
         for draw, period in ((axes.axhline, _BOX_ROWS), (axes.axvline, _BOX_COLUMNS)):
@@ -65,7 +83,7 @@ def draw_board(
     return image
 
 
-def add_legend(figure: Figure, roles: Sequence[str] = tuple(_OUTLINES)) -> None:
+def add_legend(figure: FigureBase, roles: Sequence[str] = tuple(_OUTLINES)) -> None:
     handles = [
         Patch(fill=False, lw=2, label=role.replace("_", " "), **_OUTLINES[role]) for role in roles
     ]
@@ -74,10 +92,10 @@ def add_legend(figure: Figure, roles: Sequence[str] = tuple(_OUTLINES)) -> None:
     )
 
 
-def plot_grid(grid: Int[np.ndarray, "36"]) -> Figure:
-    figure = style.new_figure(2.4, 2.4)
-    draw_board(figure.subplots(), grid)
-    return figure
+def plot_grid(grid: Int[np.ndarray, "36"], ax: Axes | None = None) -> Figure:
+    axes = style.one_panel(2.4, 2.4, ax)
+    draw_board(axes, grid)
+    return style.whole(axes)
 
 
 def plot_problem(
@@ -87,9 +105,10 @@ def plot_problem(
     goal: int,
     reply: list[str],
     truth: list[str],
+    ax: Axes | None = None,
 ) -> Figure:
     """Draw the board beside a reply's lines, and flag those that differ from the solver's."""
-    figure = style.new_figure(7.2, 3.0)
+    figure = style.new_figure(7.2, 3.0, ax)
     board, page = figure.subplots(1, 2, width_ratios=[1, 1.7])
     every = np.arange(len(grid))
     marks = np.select([every == goal, np.isin(every, cells)], [1, 0], len(_OUTLINES))
@@ -112,4 +131,4 @@ def plot_problem(
             color=colour,
         )
     page.axis("off")
-    return figure
+    return style.whole(figure)

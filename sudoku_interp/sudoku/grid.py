@@ -24,6 +24,7 @@ from sudoku_interp.sudoku.notations import cells_in_text
 from sudoku_interp.sudoku.symmetry import rotate_digits
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
@@ -79,10 +80,10 @@ class Grid:
     def __repr__(self) -> str:
         return f"Grid.parse({str(self)!r})"
 
-    def plot(self) -> Figure:
+    def plot(self, *, ax: Axes | None = None) -> Figure:
         from sudoku_interp.plotting.board import plot_grid
 
-        return plot_grid(self.array)
+        return plot_grid(self.array, ax)
 
     def _repr_html_(self) -> str:
         from sudoku_interp.plotting.style import figure_html

@@ -26,6 +26,7 @@ from sudoku_interp.tasks.formats import Format, Layout, naked_single_format
 from sudoku_interp.tasks.vocabulary import NO, NUMERAL, YES, text_lines, to_words, word_id
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _ARRAYS = ("grids", "digits", "cells", "goals", "houses")
@@ -193,13 +194,13 @@ class Problem:
         digit = (self.digit - 1 + by) % SIZE + 1
         return replace(self, grid=self.grid.rotate(by), digit=digit)  # type: ignore[type-var]
 
-    def plot(self, reply: str | None = None) -> Figure:
+    def plot(self, reply: str | None = None, *, ax: Axes | None = None) -> Figure:
         """Draw the board beside the solver's text, or beside a reply with its mistakes flagged."""
         from sudoku_interp.plotting.board import plot_problem
 
         asked = self.digit, self.batch.cells[0], self.batch.goals[0]
         return plot_problem(
-            self.grid.array, *asked, text_lines(reply or self.text), text_lines(self.text)
+            self.grid.array, *asked, text_lines(reply or self.text), text_lines(self.text), ax
         )
 
     def _repr_html_(self) -> str:

@@ -15,6 +15,7 @@ from sudoku_interp.tasks.formats import Format
 from sudoku_interp.tasks.vocabulary import EOS, NO, NUMERAL, YES, to_words
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 Texts = Int[np.ndarray, "n max_text"]
@@ -74,8 +75,8 @@ class Reply:
     def __str__(self) -> str:
         return self.text
 
-    def plot(self) -> Figure:
-        return self.problem.plot(self.text)
+    def plot(self, *, ax: Axes | None = None) -> Figure:
+        return self.problem.plot(self.text, ax=ax)
 
     def _repr_html_(self) -> str:
         from sudoku_interp.plotting.style import figure_html
