@@ -21,7 +21,7 @@ SITE = si.Site("resid_pre", 1, "text")
 def measure(
     model: si.HookedSudokuTransformer, out: Path, n: int = 320, seed: int = 0
 ) -> pd.DataFrame:
-    """Fit a subspace on each task's trained digits, and test both on fresh puzzles of both tasks."""
+    """Fit a subspace on each task's trained digits, and test both on fresh puzzles."""
     record = model.provenance
     if (
         not record
@@ -55,7 +55,6 @@ def measure(
             tests | more if task == "naked" else tests,
             rank=rank,
             epochs=12,
-            learning_rate=0.03,
             random_weights=False,
             seed=seed + index,
         )

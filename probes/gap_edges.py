@@ -32,7 +32,7 @@ def _subspaces(model: si.HookedSudokuTransformer, n: int, seed: int) -> list[si.
 def measure(
     model: si.HookedSudokuTransformer, out: Path, n: int = 48, seed: int = 0
 ) -> pd.DataFrame:
-    """Return a row for each held-out digit. Everything is chosen on other puzzles than it is scored on."""
+    """Return a row for each held-out digit. All choices are scored on fresh puzzles."""
     if not model.provenance or not model.provenance.condition.split.held_out_digits:
         raise si.InputError("this model holds out no digits.")
     search, fresh = si.make_twins(n, seed=3 * seed + 1), si.make_twins(2 * n, seed=3 * seed + 2)

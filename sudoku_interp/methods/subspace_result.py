@@ -49,8 +49,8 @@ class SubspaceResult(Result):
     def steer(self, value: int) -> Replace:
         """Return an intervention that gives the variable this value, for `run` or `solve`.
 
-        It sets the subspace to its mean in the training donors that had the value. If the site's role
-        is "text" or "all", it does so at the read-outs.
+        It sets the subspace to its mean in the training donors that had the value. If the site's
+        role is "text" or "all", it does so at the read-out alone.
         """
         check_choice(f"value of {self.variable}", value, self.values)
         return Replace(

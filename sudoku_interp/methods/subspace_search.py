@@ -55,7 +55,7 @@ def _fit(
     site: Site,
     **settings: float,
 ) -> tuple[Float[np.ndarray, "rank width"], Float[np.ndarray, "n width"], list[float]]:
-    """Return the subspace, the donors' activations at the site's last token, and the loss in each epoch."""
+    """Return the subspace, the donors' activations at the last token, and each epoch's loss."""
     with measuring(model):
         one, numbers = _OneSite(model, train, site), torch.arange(len(train), device="cpu")
         tokens = torch.arange(one.values.shape[1], device="cpu").expand(len(train), -1)
