@@ -6,6 +6,8 @@ import platform
 from dataclasses import asdict
 from pathlib import Path
 
+import diagnosis
+import edges
 import steps
 import sweeps
 import torch
@@ -20,10 +22,12 @@ PARTS = {
     "training": steps.compare_training,
     "updates": updates.compare_updates,
     "generation": steps.compare_generation,
+    "edges": edges.compare_edges,
+    "localise": diagnosis.compare_diagnoses,
     "paths": sweeps.compare_paths,
     "growth": sweeps.growth,
 }
-WITH_TARGETS = ("sweeps", "training", "updates", "generation")
+WITH_TARGETS = ("sweeps", "training", "updates", "generation", "edges", "localise")
 
 
 def main() -> None:

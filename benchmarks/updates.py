@@ -25,7 +25,7 @@ TARGETS = {0.0: 1.3, 0.1: 1.7}
 _WARM_UP, _TURNS = 3, {"full": 100, "quick": 30, "tiny": 1}
 
 
-def _export_release(folder: Path) -> Path:
+def export_release(folder: Path) -> Path:
     archive = folder / "release.zip"
     code = ["sudoku_interp", ":!*.safetensors"]
     if subprocess.run(["git", "archive", "-o", archive, RELEASE, *code], cwd=ROOT).returncode:
@@ -81,7 +81,7 @@ def compare_updates(device: torch.device, size: Size) -> Iterator[Row]:
     """These run on the CPU whatever the device, in float32 and in bfloat16 where it has that."""
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        packages = {"ours": ROOT, "release": _export_release(folder)}
+        packages = {"ours": ROOT, "release": export_release(folder)}
         for precision in dict.fromkeys(["float32", best_precision(torch.device("cpu"))]):
             for dropout, target in TARGETS.items():
                 runs = _take_turns(packages, [precision, str(dropout)], folder, _TURNS[size])

@@ -1,13 +1,19 @@
 """Which edges, or which subspace, carry the gap between a Naked Single and a Hidden Single?"""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from common import run_on_each
 
 import sudoku_interp as si
+from sudoku_interp.methods.cross_task_patching import naked_twins
+from sudoku_interp.model.hooked import condition_of
 
 #: Written before this was run on seeds 0, 1 or 4. Seed 3 had been used to develop the methods.
+#: The subspace that is fitted across tasks was added once seed 0 had missed the aim without it.
 PREDICTIONS = {
     "edges": "In every failing case, 20 edges keep 80% of the gap on fresh puzzles.",
     "entry": "In seeds 0, 1 and 4, most of the layout's effect enters at keys after the first "
@@ -15,32 +21,60 @@ PREDICTIONS = {
     "subspace": "The digit's subspace, fitted on Naked Singles alone, regains 80% of the gap in "
     "seeds 2 and 3, and less than that in seeds 0, 1 and 4.",
 }
-MOST_EDGES, REFINED, RANK = 20, 50, 5
+MOST_EDGES, REFINED, RANK = 20, 40, 5
 
 
-def _subspaces(model: si.HookedSudokuTransformer, n: int, seed: int) -> list[si.Site]:
-    """Return the digit's subspace at the words, before each layer but the first."""
-    condition = model.provenance.condition  # type: ignore[union-attr]
-    problems = si.hidden_singles(40 * n, seed=seed, pool="train")
-    naked = problems.as_naked_singles(condition.naked_layout)
-    train, test = (si.make_counterfactuals("candidate", naked, size) for size in (8 * n, 8))
+def _subspaces(model: si.HookedSudokuTransformer, n: int, seed: int, across: bool) -> list[si.Site]:
+    """Return the digit's subspace at the words, before each layer but the first.
+
+    It is fitted on Naked Singles alone, or `across` tasks: from Naked into Hidden Singles.
+    """
+    hidden = si.hidden_singles(40 * n + 400, seed=seed, pool="train")
+    naked = hidden.as_naked_singles(condition_of(model).naked_layout)
+    train, test = (
+        si.make_counterfactuals("candidate", hidden if across else naked, size, donors=naked)
+        for size in (12 * n, 8)
+    )
     sites = [si.Site("resid_pre", layer, "text") for layer in range(1, model.cfg.n_layers)]
-    options = {"rank": RANK, "epochs": 12, "random_weights": False}
-    return [si.find_subspace(model, site, train, {"": test}, **options).site for site in sites]  # type: ignore[arg-type]
+    options: dict[str, Any] = {"rank": RANK, "epochs": 12, "random_weights": False}
+    return [si.find_subspace(model, site, train, {"": test}, **options).site for site in sites]
+
+
+def _regained(
+    model: si.HookedSudokuTransformer, sites: list[si.Site], twins: si.Twins, fresh: si.Twins
+) -> dict[str, Any]:
+    """Return the share of the gap that the best of these subspaces regains on fresh twins."""
+    naked, test = (naked_twins(model, each) for each in (twins, fresh))
+    search = si.patch_twins(model, naked, twins, sites)
+    assert search.leakage is not None
+    best = sites[int((search.effect - search.leakage)[0].mean(axis=1).argmax())]
+    random = replace(best, subspace=np.random.default_rng(0).normal(size=np.shape(best.subspace)))
+    found, control = (
+        si.patch_twins(model, test, fresh, [best, random]).to_frame().to_dict("records")
+    )
+    shares = {
+        key: found[key] for key in ("layer", "repair", "repair_low", "repair_high", "leakage")
+    }
+    return shares | {"random": control["repair"]}
 
 
 def measure(
-    model: si.HookedSudokuTransformer, out: Path, n: int = 48, seed: int = 0
+    model: si.HookedSudokuTransformer, out: Path, n: int = 32, seed: int = 0
 ) -> pd.DataFrame:
     """Return a row for each held-out digit. All choices are scored on fresh puzzles."""
     if not model.provenance or not model.provenance.condition.split.held_out_digits:
         raise si.InputError("this model holds out no digits.")
     search, fresh = si.make_twins(n, seed=3 * seed + 1), si.make_twins(2 * n, seed=3 * seed + 2)
-    subspaces, rows = _subspaces(model, n, 3 * seed), []
+    subspaces = {
+        name: _subspaces(model, n, 3 * seed, name == "across") for name in ("naked", "across")
+    }
+    rows = []
     for digit in model.provenance.condition.split.held_out_digits:
         twins, test = search.with_digit(digit), fresh.with_digit(digit)
-        sizes = [3, 5, 7, 10, 15, MOST_EDGES, 30, 50, 100]
-        edges = si.trace_edges(model, twins, test, contrast="layout", refine=REFINED, sizes=sizes)
+        sizes = [3, 5, 7, 10, 15, MOST_EDGES, 30, 50, 100, 200, 500]
+        edges = si.trace_edges(
+            model, twins, test, contrast="layout", refine=REFINED, sizes=sizes, random=1
+        )
         edges.plot(MOST_EDGES).savefig(out / f"edges-digit-{digit}.png", dpi=90)
         (out / f"edges-digit-{digit}.json").write_text(edges.to_json(MOST_EDGES))
         curve, table = edges.curve.set_index("edges"), edges.to_frame()
@@ -49,11 +83,11 @@ def measure(
         first_layer = entries["receiver"].str.match(r"L0H")
         gap = curve["value"].iloc[-1] - curve["value"].iloc[0]
 
-        chosen, scored = (
-            si.patch_naked_into_hidden(model, each, subspaces).to_frame()[: len(subspaces)]
-            for each in (twins, test)
-        )
-        best = scored.iloc[int(chosen["repair"].fillna(0).argmax())]
+        regained = {
+            f"{name}_{key}": value
+            for name, sites in subspaces.items()
+            for key, value in _regained(model, sites, twins, test).items()
+        }
         kept = curve.loc[MOST_EDGES]
         rows.append(
             {
@@ -68,11 +102,7 @@ def measure(
                 "enters_at_first_layer": entries["attribution"][first_layer].sum() / gap,
                 "enters_at_later_keys": entries["attribution"][later_keys].sum() / gap,
                 "enters_at_embeddings": entries["attribution"].sum() / gap,
-                "subspace": best["site"],
-                **{
-                    f"subspace_{k}": best[k]
-                    for k in ("repair", "repair_low", "repair_high", "leakage")
-                },
+                **regained,
                 "circuit": "; ".join(edges.circuit(MOST_EDGES)),
             }
         )

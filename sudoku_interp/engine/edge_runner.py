@@ -72,7 +72,7 @@ class EdgeRun:
             for kinds in (("z", "mlp_out"), ("k", "v"))
         )
         outputs.insert(0, hook_name("resid_pre", 0))
-        cache = run.forward((), [*outputs, *inputs])[1]
+        cache = run.quickly((), [*outputs, *inputs])[1]
         return [cache[hook] for hook in outputs], [cache[hook] for hook in inputs]
 
     def _norms(self, stage: int) -> tuple[Any, Any]:

@@ -244,7 +244,7 @@ class _FromOthers(_Fixed):
 
     def _activations(self, scene: Scene, pairs: Pairs, length: int) -> Tensor:
         last = np.full((len(pairs), 1), length - 1)
-        value = Run(scene.model, pairs, read=last).forward((), [self.site.hook])[1][self.site.hook]
+        value = Run(scene.model, pairs, read=last).quickly((), [self.site.hook])[1][self.site.hook]
         return position_first(self.site.kind, value)[
             :, :length, ..., : self.site.shape(scene.model, length)[-1]
         ]

@@ -150,7 +150,7 @@ def activations(
 
     def work(at: slice) -> list[Tensor]:
         run = Run(model, pairs[at], whole=True)
-        value = position_first(site.kind, run.forward((), [site.hook])[1][site.hook])
+        value = position_first(site.kind, run.quickly((), [site.hook])[1][site.hook])
         return [scene.gather(site, run.where(site.role), value)]
 
     return in_batches(model, len(pairs), work)[0].to(model.device)

@@ -6,6 +6,7 @@ plain passes. A method says only what to change and what to measure.
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from sudoku_interp.engine.edits import Edit, Reach, Variant, is_packable, position_first
 from sudoku_interp.engine.packing import KEPT_KINDS, Pack
-from sudoku_interp.engine.sites import KEY_KINDS, Site, hook_name
+from sudoku_interp.engine.sites import EMBEDDING_KINDS, KEY_KINDS, KINDS, Site, hook_name
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.block import Rotation
 from sudoku_interp.model.devices import send
@@ -26,11 +27,14 @@ from sudoku_interp.model.fast_paths import needs_plain_passes, what_is_changed
 from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
 from sudoku_interp.model.hooks import changing, measuring
 from sudoku_interp.model.memory import PACK_VARIANTS, pack_tokens, pair_batches
+from sudoku_interp.model.quick_pass import Start, quick_pass
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.formats import naked_single_format
 from sudoku_interp.tasks.pairs import Pairs
 
 ReadLogits = Float[Tensor, "batch read d_vocab"]
+#: Running repeated problems once costs a copy, so at most this share may be distinct.
+_WORTH_MERGING = 0.75
 
 
 class UnseenLayoutWarning(UserWarning):
@@ -91,6 +95,8 @@ class Run:
         self._is_changed = what_is_changed(model) is not None
         self.length = tokens.shape[1] if whole or self._is_changed else int(self.read.max()) + 1
         self.tokens = send(model._checked_ids(tokens)[:, : self.length], model.device)
+        #: The positions that any problem reads.
+        self.columns, self._words = np.unique(self.read), tokens[:, : self.length]
         self._ids = None if ids is None else ids[:, : self.length - N_CELLS]
         self._read, self._where = send(self.read, model.device), {}  # type: ignore[var-annotated]
 
@@ -99,10 +105,8 @@ class Run:
             self._where[role] = self.pairs.tokens_with(role)[:, : self.length]
         return self._where[role]
 
-    def forward(
-        self, edits: Variant = (), keep: Iterable[str] = ()
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the logits at every position and the kept activations, from one plain pass."""
+    @contextmanager
+    def _hooked(self, edits: Variant, keep: Iterable[str]) -> Iterator[dict[str, Tensor]]:
         cache: dict[str, Tensor] = {}
 
         def save(hook: str, value: Tensor) -> Tensor:
@@ -112,22 +116,68 @@ class Run:
 
         changes = [(edit.site.hook, edit.apply) for edit in edits]
         with changing(self.model, [*changes, *((hook, partial(save, hook)) for hook in keep)]):
+            yield cache
+
+    def forward(
+        self, edits: Variant = (), keep: Iterable[str] = ()
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the logits at every position and the kept activations, from one plain pass."""
+        with self._hooked(edits, keep) as cache:
             logits = self.model(self.tokens, *([] if self._ids is None else [self._ids]))
         if not isinstance(logits, Tensor) or logits.shape[:2] != self.tokens.shape:
             raise InputError("the model's forward must return logits for every position.")
         return logits, cache
 
+    def quickly(
+        self, edits: Variant = (), keep: Iterable[str] = ()
+    ) -> tuple[Float[Tensor, "batch column d_vocab"], dict[str, Tensor]]:
+        """Return the logits at `columns` and the kept activations, with no needless work.
+
+        Edited passes start at the first edit's layer, and a repeated problem is run once.
+        """
+        keep, columns = set(keep), send(self.columns, self.model.device)
+        if not self.packs or any(hook.rpartition("hook_")[2] not in KINDS for hook in keep):
+            logits, cache = self.forward(edits, keep)
+            return logits[:, columns], cache
+        last, hooks = self.model.cfg.n_layers - 1, keep | {edit.site.hook for edit in edits}
+        in_last = {hook for hook in hooks if hook.startswith(f"blocks.{last}.")}
+        read = None if in_last - {hook_name(kind, last) for kind in KEPT_KINDS} else columns
+        start, tokens, repeats = None, self.tokens, None
+        if edits and not keep:
+            layer = min(edit.site.layer for edit in edits)
+            early = {hook_name(kind, layer) for kind in (*KEPT_KINDS, *EMBEDDING_KINDS)}
+            start = None if early & hooks else self.start_of(layer)
+        elif not edits:
+            _, firsts, each = np.unique(self._words, axis=0, return_index=True, return_inverse=True)
+            if len(firsts) <= _WORTH_MERGING * len(tokens):
+                tokens, repeats = tokens[send(firsts, tokens.device)], send(each, tokens.device)
+        with self._hooked(edits, keep) as cache:
+            logits = quick_pass(self.model, tokens, self._ids, read, start)
+        logits = logits[:, columns] if read is None else logits
+        if repeats is None:
+            return logits, cache
+        return logits[repeats], {hook: cache.pop(hook)[repeats] for hook in list(cache)}
+
+    def start_of(self, layer: int) -> Start:
+        return Start(layer, *(self.cache[hook_name(kind, layer)] for kind in KEPT_KINDS))
+
+    def from_columns(self, logits: Float[Tensor, "*variant batch column d_vocab"]) -> Tensor:
+        """Return each problem's own read positions, out of those that any problem reads."""
+        rank = send(np.searchsorted(self.columns, self.read), logits.device)[..., None]
+        return logits.take_along_dim(rank[(None,) * (logits.ndim - 3)], dim=-2)
+
     def at_read(self, logits: Float[Tensor, "batch pos d_vocab"]) -> ReadLogits:
         return logits.take_along_dim(self._read[..., None], dim=1)
 
     @cached_property
-    def _packs(self) -> bool:
+    def packs(self) -> bool:
+        """Whether passes may be packed and fused, since the model's code is our own."""
         return not needs_plain_passes(self.model)
 
     @cached_property
     def _unedited(self) -> tuple[Tensor, dict[str, Tensor]]:
-        layers = range(self.model.cfg.n_layers if self._packs else 0)
-        return self.forward((), self._keep | {hook_name(k, n) for k in KEPT_KINDS for n in layers})
+        layers = range(self.model.cfg.n_layers if self.packs else 0)
+        return self.quickly((), self._keep | {hook_name(k, n) for k in KEPT_KINDS for n in layers})
 
     @property
     def cache(self) -> dict[str, Tensor]:
@@ -135,7 +185,7 @@ class Run:
 
     @cached_property
     def logits(self) -> ReadLogits:
-        return self.at_read(self._unedited[0])
+        return self.from_columns(self._unedited[0])
 
     @cached_property
     def rotate(self) -> Rotation:
@@ -159,7 +209,8 @@ class Run:
         kinds, donors = {site.hook: site.kind for site in sites}, self.pairs.reversed()
         read = np.take_along_axis(source, self.read, axis=1).clip(min=0)
         last = np.full((len(read), 1), source.max())
-        logits, cache = Run(self.model, donors, read=last).forward((), kinds)
+        theirs = Run(self.model, donors, read=np.hstack([read, last]))
+        logits, cache = theirs.quickly((), kinds)
         index, values, differs = send(source, self.model.device), {}, {}
         for hook, kind in kinds.items():
             own = position_first(kind, self.cache[hook])
@@ -171,28 +222,26 @@ class Run:
             s: Edit(s, masks[s.role], s.carried(values[s.hook]), differs[s.hook], keys=shared)
             for s in sites
         }
-        return edits, logits.take_along_dim(send(read, logits.device)[..., None], dim=1)
+        return edits, theirs.from_columns(logits)[:, :-1]
 
     def rerun(
         self, variants: Sequence[Variant]
     ) -> Iterator[Float[Tensor, "variant batch read d_vocab"]]:
         """Yield the logits under each variant's edits, in order, some variants at a time."""
-        for packable, group in groupby(variants, lambda each: self._packs and is_packable(each)):
+        for packable, group in groupby(variants, lambda each: self.packs and is_packable(each)):
             if packable:
                 yield from self._packed(list(group))
             else:
-                yield from (self.at_read(self.forward(variant)[0])[None] for variant in group)
+                yield from (self.from_columns(self.quickly(each)[0])[None] for each in group)
 
     def _packed(self, variants: list[Variant]) -> Iterator[Tensor]:
         model, is_read = self.model, np.isin(np.arange(self.length), self.read)
         ids = model.position_ids(self.tokens, self._ids)
         bias = model.attention_bias(self.tokens[:, N_CELLS:], ids)
-        every_read = self._unedited[0][:, send(np.flatnonzero(is_read), model.device)]
-        rank = send((is_read.cumsum() - 1)[self.read], model.device)[None, ..., None]
         reach = Reach.of(variants, model.cfg.n_layers, len(self.tokens), is_read)
         for at in reach.packs(pack_tokens(model), PACK_VARIANTS):
             some, count = reach[at], len(variants[at])
-            logits = every_read.repeat(1, count, 1)
+            logits = self._unedited[0].repeat(1, count, 1)
             if some.rows.any():
                 pack = Pack(model, self.cache, bias, ids, variants[at], some)
                 changed = (pack.rows, some.queries[-1][:, is_read])
@@ -200,7 +249,7 @@ class Run:
                 logits[rows[:, None], tokens] = model.unembed(
                     model.ln_final(pack.run(), fused=True)
                 )
-            yield logits.unflatten(1, (count, -1)).transpose(0, 1).take_along_dim(rank, dim=2)
+            yield self.from_columns(logits.unflatten(1, (count, -1)).transpose(0, 1))
 
 
 def _aligned(kind: str, donor: Tensor, source: Int[Tensor, "batch pos"], own: Tensor) -> Tensor:

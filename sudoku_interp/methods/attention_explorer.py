@@ -104,7 +104,7 @@ def _attention(model: HookedSudokuTransformer, tokens: np.ndarray) -> np.ndarray
     hooks = [hook_name("pattern", layer) for layer in range(model.cfg.n_layers)]
 
     def work(at: slice) -> list[Tensor]:
-        cache = Run(model, pairs[at], hooks).cache
+        cache = Run(model, pairs[at]).quickly((), hooks)[1]
         return [torch.stack([cache[hook][:, :, N_CELLS:] for hook in hooks], dim=1)]
 
     return (as_numpy(in_batches(model, len(pairs), work)[0]) * LEVELS).round()

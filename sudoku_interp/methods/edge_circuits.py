@@ -16,7 +16,7 @@ from sudoku_interp.engine.metrics import Metric, apply_metric, metric_name
 from sudoku_interp.engine.runner import ReadLogits, as_numpy, in_batches
 from sudoku_interp.errors import InputError, check_choice, check_int, check_type, listed
 from sudoku_interp.methods.cross_task_patching import naked_twins
-from sudoku_interp.methods.edge_result import EdgeResult
+from sudoku_interp.methods.edge_result import EdgeResult, faithfulness
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import require_unchanged
 from sudoku_interp.model.hooked import HookedSudokuTransformer
@@ -205,5 +205,4 @@ def run_edges(
     graph = test.graph(by_role=any(" at " in name for name in names))
     every = np.arange(len(graph.ends))
     none, some, whole = test.values(graph, [every[:0], graph.indices(names), every])
-    share = statistics.share_interval(some - none, whole - none, test.puzzles, least=0)
-    return statistics.as_estimate(share)
+    return faithfulness(some - none, whole - none, test.puzzles)

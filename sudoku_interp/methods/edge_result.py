@@ -22,6 +22,14 @@ from sudoku_interp.plotting.graph import draw_graph
 _MOST_DRAWN = 30
 
 
+def faithfulness(
+    gained: Float[np.ndarray, "n"], gap: Float[np.ndarray, "n"], puzzles: statistics.Puzzles
+) -> statistics.Estimate:
+    """Return the share of the gap that is gained. It has an interval only if the gap is clear."""
+    _, low, high = statistics.share_interval(gained, gap, puzzles, least=0)
+    return statistics.as_estimate(np.array([gained.mean() / (gap.mean() or np.nan) + 0, low, high]))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class EdgeResult(Result):
     """Every edge of the model, best first. The circuit of size k is the first k of them."""
@@ -55,12 +63,10 @@ class EdgeResult(Result):
         the same mean, and has no interval if their difference is not clearly away from zero.
         """
         gained = self.values - self.values[0]
-        means = gained.mean(axis=1)
-        gap = means[-1] or np.nan
-        _, low, high = statistics.share_interval(gained, gained[-1], self.puzzles, least=0)
-        frame = pd.DataFrame(
-            {"edges": self.sizes, "faithfulness": means / gap + 0.0, "low": low, "high": high}
-        )
+        shares = [faithfulness(each, gained[-1], self.puzzles) for each in gained]
+        frame = pd.DataFrame(shares).rename(columns={"value": "faithfulness"})
+        frame.insert(0, "edges", self.sizes)
+        gap = gained[-1].mean() or np.nan
         if len(self.random):
             frame["random"] = (self.random - self.values[0]).mean(axis=2).mean(axis=0) / gap + 0.0
         return frame.assign(value=self.values.mean(axis=1))

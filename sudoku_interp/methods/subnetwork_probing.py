@@ -1,14 +1,13 @@
 """Subnetwork probing: learning a mask that keeps the few heads and MLPs that answer a line."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from sudoku_interp.engine.edits import Edit
 from sudoku_interp.engine.metrics import logit_difference
 from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import Site
@@ -18,13 +17,12 @@ from sudoku_interp.methods.circuit_result import CircuitResult
 from sudoku_interp.methods.circuit_wiring import carried, sources
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.hooks import changing, check_model
+from sudoku_interp.model.quick_pass import Start, quick_pass
 from sudoku_interp.sudoku.geometry import SIZE
 from sudoku_interp.tasks.batch import Problems
-from sudoku_interp.tasks.formats import LINE_ROLES
 from sudoku_interp.tasks.generate import Seed, make_rng
 from sudoku_interp.tasks.pairs import Pairs
-from sudoku_interp.tasks.roles import CELL_ROLES, EARLIER
 from sudoku_interp.tasks.subjects import both_twins
 from sudoku_interp.tasks.twins import NoTwinsError, Twins, check_twins
 
@@ -34,13 +32,6 @@ Kept = Bool[np.ndarray, "layer role unit"]
 
 _BATCH, _RATE, _SPARSITY_PENALTY = 12, 0.4, 0.004
 RANDOM_CIRCUITS = 20
-
-
-def token_groups(twins: Twins) -> list[str]:
-    """Return roles that between them cover every token up to the read-out, each once."""
-    form = twins.blocked.format
-    prompt = form.roles[: form.position("line1.row_word")]
-    return [*CELL_ROLES, *prompt, EARLIER, *LINE_ROLES[:-1]]
 
 
 def resample_sources(twins: Twins, rng: np.random.Generator) -> Problems:
@@ -59,8 +50,9 @@ class _Masked:
     def __init__(
         self, model: HookedSudokuTransformer, twins: Twins, rng: np.random.Generator
     ) -> None:
-        self.model, self.twins, self.roles = model, twins, token_groups(twins)
+        self.model, self.twins = model, twins
         self.pairs, self.donors = both_twins(twins), resample_sources(twins, rng)
+        self.roles = self.pairs.separate_roles
         #: Each token's index into `roles`.
         self.groups = np.argmax([self.pairs.tokens_with(role) for role in self.roles], axis=0)
         cfg = model.cfg
@@ -83,33 +75,46 @@ class _Masked:
         both = np.concatenate([rows, rows + len(self.twins)])
         run, donors = Run(self.model, self.pairs[both]), Pairs(self.donors[rows], self.donors[rows])
         last = np.full((len(rows), 1), run.length - 1)
-        theirs = Run(self.model, donors, read=last).forward((), [s.hook for s in self.outputs])[1]
-        groups = send(self.groups[both, None, : run.length, None], self.model.device)
+        theirs = Run(self.model, donors, read=last).quickly((), [s.hook for s in self.outputs])[1]
+        theirs = {hook: torch.cat([value] * 2) for hook, value in theirs.items()}
+        model, columns = self.model, send(run.columns, self.model.device)
+        groups = send(self.groups[both, : run.length], model.device)
+        each, start = torch.arange(len(both), device=model.device)[:, None], None
+        if run.packs:
+            first = model.blocks[0]
+            resid = model(run.tokens, stop_at_layer=0)
+            start = Start(0, resid, *first.project(resid, fused=True))  # type: ignore[operator]
+
+        def mix(site: Site, gates: Gates, own: Tensor) -> Tensor:
+            # A quick pass gives the last layer's outputs at the read-outs alone.
+            at = columns if own.shape[1] < run.length else slice(None)
+            layer = gates.expand(len(both), -1, -1, -1)[each, site.layer, groups[:, at]]
+            share = layer[..., :-1, None] if site.kind == "z" else layer[..., -1:]
+            return theirs[site.hook][:, at].lerp(own, share.to(own.dtype))
 
         def difference(gates: Gates) -> Tensor:
-            by_token, edits = gates.expand(len(both), -1, -1, -1).take_along_dim(groups, dim=2), []
-            for site in self.outputs:
-                layer, source = by_token[:, site.layer], torch.cat([theirs[site.hook]] * 2)
-                share = layer[..., :-1, None] if site.kind == "z" else layer[..., -1:]
-                edits.append(
-                    Edit(
-                        site,
-                        run.where("all"),
-                        change=partial(source.lerp, weight=share.to(source.dtype)),
-                    )
-                )
-            return torch.sub(*logit_difference(run.at_read(run.forward(edits)[0]))[:, 0].chunk(2))
+            with changing(model, [(s.hook, partial(mix, s, gates)) for s in self.outputs]):
+                if start:
+                    logits = quick_pass(model, run.tokens, None, columns, start)
+                else:
+                    logits = run.forward()[0][:, columns]
+            return torch.sub(*logit_difference(run.from_columns(logits))[:, 0].chunk(2))
 
         return difference
+
+    @cached_property
+    def _in_one_batch(self) -> Callable[[Gates], Float[Tensor, "n"]]:
+        """The search measures many circuits on the same twins, so their sources are run once."""
+        return self.on_rows(np.arange(len(self.twins)))
 
     def measure(self, circuits: list[Kept]) -> Float[np.ndarray, "circuit n"]:
         """Return the twin difference that each circuit keeps."""
 
         def work(at: slice) -> list[Tensor]:
             gates = send(np.array(circuits, dtype=np.float32)[:, None], self.model.device)
-            return [
-                torch.stack(list(map(self.on_rows(np.arange(len(self.twins))[at]), gates)), dim=1)
-            ]
+            rows = np.arange(len(self.twins))[at]
+            difference = self._in_one_batch if len(rows) == len(self.twins) else self.on_rows(rows)
+            return [torch.stack(list(map(difference, gates)), dim=1)]
 
         return as_numpy(in_batches(self.model, len(self.twins), work, cost=2)[0]).T
 

@@ -68,8 +68,10 @@ class Attention(nn.Module):
 
     def _attend(self, q: Heads, k: Heads, v: Heads, bias: Bias | None, fused: bool) -> Heads:
         dropout = self.cfg.dropout if self.training else 0.0
-        if fused and self.training and bias is not None and cpu_attention.suits(q, k, v, bias):
-            return cpu_attention.attend(q, k, v, bias, dropout)
+        if fused and (self.training or cpu_attention.repays(q, k)):
+            given = q.new_zeros(1, 1, 1, 1) if bias is None else bias
+            if cpu_attention.suits(q, k, v, given):
+                return cpu_attention.attend(q, k, v, given, dropout)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         # On a CPU, torch's fused kernel is up to four times slower in bfloat16 than plain products.
         if fused and not (q.is_cpu and q.dtype == torch.bfloat16):

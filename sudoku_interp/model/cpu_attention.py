@@ -1,4 +1,4 @@
-"""Attention for training on a CPU, by the kernel in `cpu_kernels.c`."""
+"""Attention on a CPU, by the kernel in `cpu_kernels.c`."""
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +18,7 @@ Bias = Float[Tensor, "#batch #head query key"]
 
 #: The kernel keeps one head's keys and values on the stack, so larger ones are left to torch.
 _WIDEST_HEAD, _MOST_KEYS = 64, 256
+_FEWEST_QUERIES, _FEWEST_SCORES = 8, 200_000
 
 
 class _Job(ctypes.Structure):
@@ -31,6 +32,11 @@ class _Job(ctypes.Structure):
         )
         for name in names.split()
     )
+
+
+def repays(q: Heads, k: Heads) -> bool:
+    """Return whether there is enough work to be worth building the kernel, outside training."""
+    return q.shape[1] >= _FEWEST_QUERIES and q.shape[:3].numel() * k.shape[1] >= _FEWEST_SCORES
 
 
 def suits(q: Heads, k: Heads, v: Heads, bias: Bias) -> bool:

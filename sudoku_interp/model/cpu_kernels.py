@@ -1,4 +1,4 @@
-"""Build and load `cpu_kernels.c`, which has attention and dropout for training on a CPU.
+"""Build and load `cpu_kernels.c`, which has attention and dropout for a CPU.
 
 torch's CPU attention is made for long sequences and wide heads: it computes masked scores too,
 has no dropout, and is slow in bfloat16. Its dropout spends most of its time drawing the mask.
@@ -63,7 +63,7 @@ def _build(d_head: int, dtype: torch.dtype) -> ctypes.CDLL | None:
             return ctypes.CDLL(built)
         except (OSError, subprocess.CalledProcessError) as error:
             warnings.warn(
-                "training goes on with torch's own kernels, which are slower on a CPU, because "
+                "the work goes on with torch's own kernels, which are slower on a CPU, because "
                 f"ours could not be built. Set CC to gcc or clang to build them. {error}",
                 stacklevel=1,
             )

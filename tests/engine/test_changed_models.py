@@ -23,6 +23,8 @@ from sudoku_interp.tasks.vocabulary import YES
 
 Model = si.HookedSudokuTransformer
 HEAD = si.Site("z", 0, "readout", 1)
+STREAM, NEURON = si.Site("resid_pre", 1, "readout"), si.Site("pre", 1, "readout", neuron=0)
+SWAPS = si.make_counterfactuals("row", si.hidden_singles(200), 8)
 
 
 def weights(model):
@@ -33,6 +35,11 @@ def weights(model):
 
 def pairs(t):
     return si.Pairs(t.blocked.rotate(1), t.free)
+
+
+def features(model, twins):
+    pytest.importorskip("sae_lens")
+    return si.train_features(model, STREAM, twins, twins, features=4, k=2, steps=1).margins[[0, 3]]
 
 
 def with_ids(reply):
@@ -65,6 +72,15 @@ METHODS = {
     "match_digits": lambda m, t: si.match_digits(m, t).scores,
     "split_attention": lambda m, t: si.split_attention(m, t).attention,
     "weigh_hypotheses": lambda m, t: si.weigh_hypotheses(m, t, t, 4).gap["value"],
+    "trace_edges": lambda m, t: si.trace_edges(m, t, t, steps=2, sizes=[], random=0).values,
+    "run_edges": lambda m, t: np.nan_to_num(si.run_edges(m, t, [])["value"]),
+    "find_subspace": lambda m, t: (
+        si.find_subspace(m, STREAM, SWAPS, {"same": SWAPS}, epochs=1, random_weights=False).losses
+    ),
+    "train_features": features,
+    "top_examples": lambda m, t: si.top_examples(m, t, NEURON).to_frame()["activation"][:4],
+    "map_models": lambda m, t: si.map_models([m], lambda m: si.run(m, t.free)).columns["value"],
+    "compare_models": lambda m, t: si.compare_models(m, m, t[np.arange(6) % 2]).twin_difference,
     "fine_tune": lambda m, t: si.run(
         si.fine_tune(m, t.free, steps=1, batch_size=2, weights="*W_Q"), t.free
     ),
@@ -75,7 +91,7 @@ METHODS = {
 #: These read the weights themselves, or need a model that has learned something.
 MAY_REFUSE = {
     *("patch_paths", "attribute_paths", "logit_lens", "logit_attribution", "match_digits"),
-    *("split_attention", "fine_tune", "repair"),
+    *("split_attention", "fine_tune", "repair", "trace_edges", "run_edges"),
 }
 
 
@@ -174,6 +190,7 @@ def check(method, model, twin, twins, may_refuse, mode=nullcontext, tolerance=1e
 
 
 SLOW = ("verify", "localise", "repair", "weigh_hypotheses", "evaluate", "explore", "trace_circuit")
+SLOW += ("train_features", "compare_models", "run_edges")
 every_method = pytest.mark.parametrize(
     "method", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in METHODS]
 )

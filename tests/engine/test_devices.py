@@ -17,6 +17,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 import sudoku_interp as si
+from sudoku_interp.engine.edge_graph import EdgeGraph
+from sudoku_interp.engine.edge_runner import EdgeRun
 from sudoku_interp.engine.edits import Edit, position_first
 from sudoku_interp.engine.runner import Run
 from sudoku_interp.engine.sites import HEAD_KINDS, STREAM_KINDS
@@ -74,6 +76,17 @@ def test_a_sweep_stays_on_the_device_and_never_waits_for_it(norm, positions):
         logits = torch.cat(list(baseline.rerun([[Edit(s, where, values[s.hook])] for s in sites])))
         assert logits.is_meta
         assert logits.shape[:3] == (len(sites), 3, 1)
+
+
+@pytest.mark.parametrize("norm", ["pre", "post"])
+def test_edge_circuits_stay_on_the_device(norm):
+    model, twins = tiny_model(norm, "alibi", n_layers=2), si.make_twins(2)
+    pairs = si.Pairs(twins.free, twins.as_naked_singles().blocked)
+    graph = EdgeGraph(2, 2, tuple(pairs.separate_roles))
+    with faked(model):
+        run = EdgeRun(model, pairs, graph)
+        assert run.logits(graph.mask(np.arange(0, len(graph.ends), 2))).is_meta
+        assert run.attribution(lambda x: x[..., 0], torch.ones(1, 2, device=META)).is_meta
 
 
 @pytest.mark.parametrize(("condition", "base"), [("digits-srl", "paper"), ("digits-alibi", "fast")])

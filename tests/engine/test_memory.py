@@ -11,6 +11,8 @@ import sudoku_interp as si
 
 BUDGET = 0.03
 PROBLEMS, TWINS = si.hidden_singles(64), si.make_twins(16).with_digit(1)
+STREAM = si.Site("resid_pre", 1, "text")
+SWAPS = si.make_counterfactuals("row", si.hidden_singles(200), 64)
 
 
 class PeakBytes(TorchDispatchMode):
@@ -39,6 +41,12 @@ class PeakBytes(TorchDispatchMode):
         lambda m: si.split_attention(m, PROBLEMS),
         lambda m: si.run(m, PROBLEMS, [si.Mean(si.Site("pattern", 1))]),
         lambda m: si.attribute_paths(m, si.Pairs(PROBLEMS[:32], PROBLEMS[32:]), si.Site("z", 0)),
+        lambda m: si.trace_edges(m, TWINS, TWINS, by_role=True, steps=1, sizes=[900], random=0),
+        pytest.param(
+            lambda m: si.find_subspace(m, STREAM, SWAPS, {"same": SWAPS}, epochs=1),
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(lambda m: si.compare_models(m, m, TWINS), marks=pytest.mark.slow),
         pytest.param(
             lambda m: si.trace_circuit(m, TWINS, TWINS, steps=2, keep=0), marks=pytest.mark.slow
         ),

@@ -21,7 +21,7 @@ _STREAM, _QUERIES, _SCORES = "hook_resid_pre", "attn.hook_q", "attn.hook_attn_sc
 
 def _first_layer(model: HookedSudokuTransformer, tokens: Tensor, ids: Tensor) -> list[Tensor]:
     names = [f"blocks.0.{name}" for name in (_STREAM, _QUERIES, _SCORES)]
-    _, cache = model.run_with_cache(tokens, position_ids=ids, names_filter=names)
+    _, cache = model.run_with_cache(tokens, position_ids=ids, names_filter=names, stop_at_layer=1)
     return [cache[name] for name in names]
 
 

@@ -20,6 +20,7 @@ from sudoku_interp.model.block import Block
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import Change, changing
+from sudoku_interp.model.quick_pass import quick_pass
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
 
@@ -70,7 +71,7 @@ def _walk(model: HookedSudokuTransformer, tokens: Tensor, ids: Tensor, visit: Vi
                 continue
             changes.append((f"blocks.{layer}.{output}", partial(meet, layer, block, name)))
     with changing(model, changes):
-        return logit_difference(model(tokens, ids))
+        return logit_difference(quick_pass(model, tokens, ids))
 
 
 def _regress(
@@ -138,7 +139,9 @@ class Refitter:
     def emphasis(self, edited: HookedSudokuTransformer) -> Weights:
         """More weight for answers where an edit nears or crosses the unedited model's verdict."""
         design = self.design
-        lead = logit_difference(edited(design.tokens, design.ids)) * self.leanings.sign()
+        lead = (
+            logit_difference(quick_pass(edited, design.tokens, design.ids)) * self.leanings.sign()
+        )
         doubt = ((_LEAD - lead) / 2).sigmoid().float().cpu().numpy()
         return np.where(design.answers, _CLEAR + (_DOUBTFUL - _CLEAR) * doubt, 1)
 

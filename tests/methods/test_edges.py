@@ -1,0 +1,235 @@
+"""Edge circuits, against a slow reference written with hooks, and against TransformerLens."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from conftest import ARCHITECTURES, tiny_model
+from numpy.testing import assert_allclose
+
+import sudoku_interp as si
+from sudoku_interp.engine.edge_graph import EdgeGraph
+from sudoku_interp.engine.edge_runner import EdgeRun
+from sudoku_interp.engine.metrics import logit_difference
+from sudoku_interp.storage.checkpoints import Provenance
+
+TWINS = si.make_twins(3, line=None)
+FIRST = si.make_twins(3)
+
+
+def small(norm="post", positions="sinusoidal", **options):
+    model = tiny_model(norm, positions, n_layers=2, **options).double()
+    model.provenance = Provenance(si.CONDITIONS["digits-unpadded"], {}, 0, 0, "float32")
+    return model
+
+
+def reference(model, pairs, graph, weights):
+    """Build each receiver's stream one sender at a time, and give it to the model's own hooks."""
+    model.cfg.use_split_qkv_input = model.cfg.use_attn_result = model.cfg.use_hook_mlp_in = True
+    post, live = model.cfg.norm == "post", {}
+    _, donor = model.run_with_cache(model.to_tokens(pairs.donor))
+    roles = np.argmax([pairs.tokens_with(role) for role in graph.roles], axis=0)
+    senders, receivers = (sum(each, []) for each in (graph.senders, graph.receivers))  # noqa: RUF017
+
+    def stream(receiver, stages):
+        def mixed(sender, hook, *at):
+            share = weights[roles, receivers.index(receiver), senders.index(sender), None]
+            return torch.lerp(donor[hook][:, :, *at], live[hook][:, :, *at], share)
+
+        x = mixed("embed", "blocks.0.hook_resid_pre")
+        for stage in range(stages):
+            block, name = model.blocks[stage // 2], f"blocks.{stage // 2}"
+            if stage % 2:
+                x = x + mixed(f"L{stage // 2} MLP", f"{name}.hook_mlp_out")
+            else:
+                heads = enumerate(graph.senders[stage + 1])
+                x = (
+                    x
+                    + block.attn.b_O
+                    + sum(mixed(s, f"{name}.attn.hook_result", h) for h, s in heads)
+                )
+            x = (block.ln2 if stage % 2 else block.ln1)(x) if post else x
+        return x
+
+    def feed(value, hook):
+        layer, kind = hook.layer(), hook.name.rpartition("hook_")[2]
+        if kind == "mlp_in":
+            return stream(f"L{layer} MLP", 2 * layer + 1)
+        heads = graph.senders[2 * layer + 1]
+        return torch.stack([stream(f"{head} {kind[0].upper()}", 2 * layer) for head in heads], 2)
+
+    inputs = [
+        f"blocks.{n}.hook_{k}"
+        for n in range(2)
+        for k in ("q_input", "k_input", "v_input", "mlp_in")
+    ]
+    saving = (
+        lambda name: name.endswith(("resid_pre", "result", "mlp_out")),
+        lambda x, hook: live.update({hook.name: x}),
+    )
+    model.run_with_hooks(
+        model.to_tokens(pairs.recipient), fwd_hooks=[saving, *((n, feed) for n in inputs)]
+    )
+    model.cfg.use_split_qkv_input = model.cfg.use_attn_result = model.cfg.use_hook_mlp_in = False
+    logits = model.unembed(model.ln_final(stream("logits", 4)))
+    return logit_difference(logits[range(len(pairs)), pairs.readout])
+
+
+def graph_of(pairs, by_role):
+    return EdgeGraph(2, 2, tuple(pairs.separate_roles) if by_role else ("all",))
+
+
+PAIRS = {
+    "twins": si.Pairs(TWINS.free, TWINS.blocked, TWINS.line),
+    "same grid": si.Pairs(replace(FIRST.free, digits=FIRST.free.digits % 6 + 1), FIRST.free),
+}
+
+
+@pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
+@pytest.mark.parametrize("kind", PAIRS)
+@torch.no_grad()
+def test_any_circuit_gives_the_reference_s_logits(norm, positions, kind):
+    model, pairs, rng = small(norm, positions), PAIRS[kind], np.random.default_rng(0)
+    for by_role, share in ((False, 0.4), (False, 0.8), (True, 0.6)):
+        graph = graph_of(pairs, by_role)
+        mask = graph.every & (rng.random(graph.every.shape) < share)
+        found = logit_difference(EdgeRun(model, pairs, graph).logits(mask))[:, 0]
+        assert_allclose(
+            found, reference(model, pairs, graph, torch.tensor(mask).double()), atol=1e-9
+        )
+
+
+@pytest.mark.parametrize("norm", ["pre", "post"])
+@pytest.mark.parametrize("by_role", [False, True])
+def test_attribution_at_the_recipient_is_the_derivative_of_the_mask(norm, by_role):
+    model, pairs = small(norm), PAIRS["twins"]
+    graph = graph_of(pairs, by_role)
+    weights = torch.ones(graph.every.shape, dtype=torch.float64, requires_grad=True)
+    reference(model, pairs, graph, weights).sum().backward()
+    with torch.no_grad():
+        run = EdgeRun(model, pairs, graph)
+        found = run.attribution(logit_difference, torch.ones(1, 3).double()).sum(dim=0)
+    assert_allclose(found, weights.grad[graph.every], atol=1e-9)
+    assert found.abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES[:4])
+@pytest.mark.parametrize("by_role", [False, True])
+def test_the_curve_runs_from_the_donor_s_answer_to_the_recipient_s(norm, positions, by_role):
+    model, naked = small(norm, positions), TWINS.as_naked_singles()
+    ends = {
+        "blocker": [si.run(model, side, line=TWINS.line) for side in (TWINS.free, TWINS.blocked)],
+        "layout": [si.twin_difference(model, side) for side in (TWINS, naked)],
+    }
+    for contrast, expected in ends.items():
+        options = {"by_role": by_role, "contrast": contrast, "sizes": [5], "random": 1, "steps": 1}
+        result = si.trace_edges(model, TWINS, TWINS, **options)
+        assert_allclose(result.values[[0, -1]], expected, atol=1e-5)
+        assert result.curve[["faithfulness", "random"]].iloc[[0, -1]].to_numpy().tolist() == [
+            [0, 0],
+            [1, 1],
+        ]
+
+
+def test_cells_that_see_the_prompt_are_recomputed():
+    model, pairs = small(grid_sees_prompt=True), PAIRS["same grid"]
+    result = si.trace_edges(model, pairs, pairs, sizes=[], steps=1)
+    assert_allclose(result.values, [si.run(model, pairs.donor), si.run(model, pairs)], atol=1e-5)
+
+
+def test_integrated_gradients_out_of_the_embeddings_sum_to_the_whole_effect():
+    result = si.trace_edges(small(), FIRST, FIRST, steps=64, sizes=[])
+    total = result.to_frame().query("sender == 'embed'")["attribution"].sum()
+    assert total == pytest.approx(np.diff(result.values.mean(axis=1))[0], rel=0.03)
+
+
+@pytest.fixture(scope="module")
+def planted():
+    twins, fresh = (si.make_twins(16, seed=seed).with_digit(4) for seed in (1, 2))
+    return lambda fault, **options: si.trace_edges(
+        si.planted_model(fault, device="cpu"),
+        twins,
+        fresh[:8],
+        contrast="layout",
+        sizes=[3, 4, 6],
+        **options,
+    )
+
+
+ANSWER = {"L1 MLP -> logits", "L1H0 -> L1 MLP"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "edges"),
+    [
+        ("addressing", {"embed -> L0H0 K", "L0H0 -> L1H0 Q", *ANSWER}),
+        ("transport", {"embed -> L0H0 V", "L0H0 -> L1H0 Q", *ANSWER}),
+        ("context", {"L0H5 -> L0 MLP", "L0 MLP -> L1H0 Q", *ANSWER}),
+        ("matching", {"embed -> L0H5 K", "L0H5 -> L1H3 Q", "L1H3 -> L1 MLP", "L1 MLP -> logits"}),
+    ],
+)
+def test_the_ranking_finds_a_planted_fault_although_attention_is_saturated(planted, fault, edges):
+    result = planted(fault)
+    assert set(result.circuit(4)) == edges
+    curve = result.curve.set_index("edges")
+    assert curve["faithfulness"][4] == pytest.approx(1, abs=0.01)
+    assert abs(curve["random"][4]) < 0.01
+
+
+def test_plain_gradients_miss_that_fault(planted):
+    assert "L0H0 -> L1H0 Q" not in planted("addressing", steps=1, random=0).circuit(4)
+
+
+def test_refining_puts_the_needed_edges_first_and_run_edges_agrees(planted):
+    result = planted("addressing", refine=10, random=0)
+    assert result.smallest() <= 4
+    model, twins = si.planted_model(), si.make_twins(8).with_digit(4)
+    kept, broken = (
+        si.run_edges(model, twins, edges, contrast="layout")["value"]
+        for edges in (result.circuit(), result.circuit()[1:])
+    )
+    assert (kept, broken) == pytest.approx((1, 0), abs=0.01)
+
+
+def test_a_result_saves_exports_and_overlaps(tmp_path):
+    first, second = (si.trace_edges(small(n), FIRST, FIRST, steps=1) for n in ("pre", "post"))
+    first.save(tmp_path / "edges")
+    loaded = si.Result.load(tmp_path / "edges")
+    assert loaded.curve.equals(first.curve)
+    assert loaded.overlap(first, 5) == {
+        "shared": first.circuit(5),
+        "jaccard": 1,
+        "chance": pytest.approx(25 / 46 / (10 - 25 / 46)),
+    }
+    shared = len(set(first.circuit(9)) & set(second.circuit(9)))
+    assert first.overlap(second, 9)["jaccard"] == shared / (18 - shared)
+    graph = json.loads(first.to_json(6))
+    names = [f"{e['source']} -> {e['target']} {e['input']}".strip() for e in graph["edges"]]
+    assert names == first.circuit(6)
+    assert {edge["target"] for edge in graph["edges"]} <= {node["id"] for node in graph["nodes"]}
+    with pytest.raises(si.InputError, match="different graphs"):
+        first.overlap(si.trace_edges(small(), FIRST, FIRST, steps=1, by_role=True, sizes=[]))
+
+
+def test_the_shipped_architecture_has_1180_edges():
+    assert len(EdgeGraph(3, 10).ends) == 1180
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: si.run_edges(m, FIRST, ["L1H0 -> L0H0 Q"]), "unknown edge"),
+        (lambda m: si.trace_edges(m, FIRST, FIRST, sizes=[10**6]), "size must be"),
+        (lambda m: si.trace_edges(m, FIRST, FIRST, contrast="digit"), "unknown contrast"),
+        (lambda m: si.trace_edges(m, FIRST.free, FIRST), "must be Twins"),
+        (
+            lambda m: si.trace_edges(m, FIRST, FIRST, metric=lambda x, p: x[:, 0].detach()),
+            "differentiable",
+        ),
+    ],
+)
+def test_bad_arguments_are_refused(call, message):
+    with pytest.raises(si.InputError, match=message):
+        call(small())
