@@ -1,9 +1,8 @@
 """Do a Hidden Single and a Naked Single carry the digit in the same subspace?"""
 
-from pathlib import Path
-
+import numpy as np
 import pandas as pd
-from common import run_on_each
+from common import Experiment
 
 import sudoku_interp as si
 
@@ -18,17 +17,10 @@ PREDICTIONS = {
 SITE = si.Site("resid_pre", 1, "text")
 
 
-def measure(
-    model: si.HookedSudokuTransformer, out: Path, n: int = 320, seed: int = 0
-) -> pd.DataFrame:
+def measure(model: si.HookedSudokuTransformer, n: int, seed: int) -> pd.DataFrame:
     """Fit a subspace on each task's trained digits, and test both on fresh puzzles."""
     record = model.provenance
-    if (
-        not record
-        or not record.condition.split.held_out_digits
-        or not record.condition.has_subtasks
-    ):
-        raise si.InputError("this model has no held-out digits, or no Naked Singles.")
+    assert record is not None
     split, layout = record.condition.split, record.condition.naked_layout
     trained = si.hidden_singles(5 * n + 400, split.trained, seed=seed, pool="train")
     fresh, held_out = (
@@ -66,8 +58,44 @@ def measure(
         accuracy = result.to_frame().set_index(["patch", "test"])["accuracy"]
         row |= {f"{task} on {test}": accuracy["learned subspace", test] for test in result.tests}
     row["random on hidden"] = accuracy["random subspace", "hidden"]
+    # Added after the first models: a subspace of the trained digits need not hold the others.
+    every = pairs(si.hidden_singles(5 * n + 400, seed=seed, pool="train"), n, True)
+    whole = si.find_subspace(model, SITE, every, more, epochs=12, random_weights=False, seed=seed)
+    accuracy = whole.to_frame().set_index(["patch", "test"])["accuracy"]
+    row["six digits on held out"] = accuracy["learned subspace", "held out"]
     return pd.DataFrame([row])
 
 
+def correlations(table: pd.DataFrame, resamples: int = 2000) -> pd.DataFrame:
+    """Return each measure's rank correlation with held-out accuracy, resampling whole models."""
+    measures = table[["held_out", "overlap", "naked on held out", "six digits on held out"]]
+
+    def spearman(rows: pd.DataFrame) -> pd.Series:
+        return rows.corr("spearman")["held_out"].drop("held_out")
+
+    rng = np.random.default_rng(0)
+    drawn = pd.DataFrame(
+        [
+            spearman(measures.sample(frac=1, replace=True, random_state=rng))
+            for _ in range(resamples)
+        ]
+    )
+    found = {"spearman": spearman(measures), "low": drawn.quantile(0.025)}
+    return pd.DataFrame(found | {"high": drawn.quantile(0.975), "models": len(table)})
+
+
+def main() -> None:
+    run = Experiment("digit_subspaces", __doc__, 320)
+    run.args.models = run.args.models or [str(each.path) for each in si.shipped_models()]
+    for _, model, condition in run.models():
+        if model.provenance and condition.split.held_out_digits and condition.has_subtasks:
+            labels = {"recipe": model.provenance.recipe["name"], "seed": model.provenance.seed}
+            run.record(measure(model, run.n, run.seed), condition=condition.name, **labels)
+    run.finish(f"Table: {run.table}")
+    found = correlations(pd.concat(run.frames, ignore_index=True))
+    found.to_csv(run.args.out / "correlations.csv", index_label="measure", float_format="%.3g")
+    print(found.round(2))
+
+
 if __name__ == "__main__":
-    run_on_each(measure)
+    main()
