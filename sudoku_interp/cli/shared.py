@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -68,7 +69,11 @@ def load_model(
 def load_puzzles(path: str | None, transpose: bool) -> list[Grid] | None:
     from sudoku_interp.sudoku.files import read_grids
 
-    return None if path is None else read_grids(path, transpose=transpose)
+    with warnings.catch_warnings(record=True, action="always") as notes:
+        grids = None if path is None else read_grids(path, transpose=transpose)
+    for each in notes:
+        note(str(each.message))
+    return grids
 
 
 def note(message: str) -> None:

@@ -1,21 +1,17 @@
 """Reading a file of grids."""
 
-import codecs
+import json
 import os
 import sys
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.sudoku.grid import Grid, parse_grids
 
 #: Room for about half a million grids, one to a line.
 MAX_BYTES = 20_000_000
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_grids(path: str | os.PathLike[str], *, transpose: bool = False) -> list[Grid]:
@@ -39,13 +35,10 @@ def _decode(data: bytes) -> str:
         raise InputError(f"it is over the limit of {MAX_BYTES // 10**6} MB; split it.")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError("this is a workbook or an archive; save the sheet as CSV.")
-    encodings = [name for bom, name in _BOMS if data.startswith(bom)][:1]
-    if not encodings and b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        try:
-            if "\0" not in (text := data.decode(encoding)):
-                return text
-        except UnicodeDecodeError:
-            continue
-    raise InputError("this is not a text file in UTF-8, UTF-16 or Windows-1252.")
+    # A grid is mostly punctuation, which says nothing of its encoding. So the choice is kept
+    # between the Unicode form that its first bytes show and what Windows writes.
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
+    found = from_bytes(data, cp_isolation=encodings, threshold=100.0).best()
+    if found is None or "\0" in (text := str(found)):
+        raise InputError("this is not a text file in UTF-8, UTF-16 or Windows-1252.")
+    return text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from sudoku_interp.sudoku.geometry import (
     cell_name,
 )
 from sudoku_interp.sudoku.notations import cells_in_text
+from sudoku_interp.sudoku.notations.cells import other_size
 from sudoku_interp.sudoku.symmetry import rotate_digits
 
 if TYPE_CHECKING:
@@ -92,13 +94,24 @@ class Grid:
 
 
 def parse_grids(text: str, *, transpose: bool = False) -> list[Grid]:
-    """Return every grid in a text."""
-    grids = []
+    """Return every 6x6 grid in a text. Grids of other sizes are skipped with a warning."""
+    grids, skipped = [], []
     for place, cells in cells_in_text(text):
         try:
             grids.append(Grid(cells, transpose=transpose))
         except InputError as error:
-            raise InputError(f"{place}: {error}") from None
+            if not (side := other_size(cells)):
+                raise InputError(f"{place}: {error}") from None
+            skipped.append((place, f"{side}x{side}"))
+    if skipped and not grids:
+        raise InputError("{}: this is a {} grid; only 6x6 grids can be read.".format(*skipped[0]))
+    if skipped:
+        sizes = ", ".join(sorted({size for _, size in skipped}))
+        warnings.warn(
+            f"Skipped {len(skipped)} of {len(skipped) + len(grids)} grids, since only 6x6 grids "
+            f"can be read. Sizes skipped: {sizes}, starting at {skipped[0][0]}.",
+            stacklevel=2,
+        )
     if not grids:
         start = text.strip()[:40]
         raise InputError(

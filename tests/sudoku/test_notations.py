@@ -124,6 +124,46 @@ def test_encodings(tmp_path, encoding):
     assert read_grids(tmp_path / "g") == [GRID]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+def test_a_line_of_little_but_middle_dots_is_read(tmp_path, encoding):
+    (tmp_path / "g").write_bytes(("····2" + "·" * 31).encode(encoding))
+    assert read_grids(tmp_path / "g") == [Grid.parse("....2" + "." * 31)]
+
+
+PUZZLE = SOLUTION[:7] + "0" * 20 + SOLUTION[27:]
+
+
+@pytest.mark.parametrize("written", [str, lambda line: [int(c) or None for c in line]])
+@pytest.mark.parametrize("order", [1, -1])
+def test_beside_a_solution_the_grid_with_blanks_is_the_puzzle(written, order):
+    entry = [("tags", ["easy"]), ("start", written(PUZZLE)), ("answer", list(map(int, SOLUTION)))]
+    assert parse_grids(json.dumps([dict(entry[::order])])) == [Grid.parse(PUZZLE)]
+
+
+def test_two_unrelated_grids_under_unknown_keys_are_refused():
+    entry = {"a": list(map(int, ZEROS)), "b": list(map(int, SOLUTION[::-1]))}
+    with pytest.raises(InputError, match="cannot tell which"):
+        parse_grids(json.dumps(entry))
+
+
+@pytest.mark.parametrize("written", [json.dumps, "\n".join])
+def test_grids_of_other_sizes_are_skipped_and_counted(written):
+    with pytest.warns(UserWarning, match="Skipped 2 of 3 grids.*8x8, 9x9"):
+        assert parse_grids(written(["9" + "0" * 80, ZEROS, "." * 63 + "8"])) == [GRID]
+    with pytest.raises(InputError, match="found 35 cells"):
+        parse_grids(written([LINE, LINE[1:]]))
+    with pytest.raises(InputError, match="this is a 4x4 grid"):
+        parse_grids(json.dumps({"puzzle": [1, 0, 0, 4] + [0] * 12}))
+
+
+@pytest.mark.parametrize(
+    "text", ["6\n3\n1 5 2\n2 1 1\n2 5 5\n", "r,c,d\r\n0,4,2\r\n1,0,1\r\n1,4,5"]
+)
+def test_a_list_of_clues_is_refused_as_one(text):
+    with pytest.raises(InputError, match="list of clues"):
+        parse_grids(text)
+
+
 def test_tall_boxes_are_recognised_and_transposed():
     tall = np.reshape(list(SOLUTION), (6, 6)).T
     text = "".join(tall.ravel())

@@ -1,6 +1,7 @@
 """Cells, and whole grids written as one word."""
 
 import re
+from typing import Any
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.sudoku.geometry import N_CELLS
@@ -29,6 +30,18 @@ def value_of(field: str) -> Value:
         return 0
     whole = re.fullmatch(r"0*([0-9]{1,3})(?:[.,]0+)?(?:[eE]\+?0+)?", field)
     return int(whole[1]) if whole else field
+
+
+def flat_cells(cells: list[Any]) -> list[Any]:
+    """Return a grid's cells in reading order, whether or not they are in rows."""
+    return [cell for part in cells for cell in (part if isinstance(part, list) else [part])]
+
+
+def other_size(cells: list[Any]) -> int | None:
+    """Return the side of a grid that is plainly of another usual size than ours."""
+    flat = flat_cells(cells)
+    side = next((side for side in (4, 8, 9, 10, 12, 16) if side**2 == len(flat)), None)
+    return side if side and all(cell in (None, *range(side + 1)) for cell in flat) else None
 
 
 def looks_like_grid(word: str) -> bool:

@@ -4,6 +4,8 @@ import ast
 import json
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from sudoku_interp.errors import InputError
@@ -11,10 +13,13 @@ from sudoku_interp.sudoku.geometry import N_CELLS, SIZE
 from sudoku_interp.sudoku.notations.cells import (
     PUZZLE_NAMES,
     cells_of_word,
+    flat_cells,
     looks_like_grid,
     value_of,
 )
 
+#: A 4x4 grid has this many cells.
+_SMALLEST = 16
 _FAULTS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
@@ -61,6 +66,27 @@ def _values(flat: Any) -> list[Any]:
     return [value_of(item) if isinstance(item, str) else item for item in flat]
 
 
+def _beside_its_solution(item: dict[Any, Any], depth: int) -> list[Any]:
+    """Return the key of the one grid with empty cells, if every other grid here completes it."""
+    grids = {}
+    for key, value in item.items():
+        with suppress(InputError):
+            found = [] if isinstance(value, dict) else list(islice(_walk(value, depth + 1), 2))
+            if len(found) == 1:
+                grids[key] = flat_cells(found[0])
+    grids = {key: cells for key, cells in grids.items() if len(cells) >= _SMALLEST}
+    keys = [key for key, cells in grids.items() if not all(cells)]
+    if len(keys) != 1 or len(grids) < 2:
+        return []
+    puzzle = grids[keys[0]]
+    is_solved = all(
+        len(cells) == len(puzzle)
+        and all(a in (b, 0, None) for a, b in zip(puzzle, cells, strict=True))
+        for cells in grids.values()
+    )
+    return keys if is_solved else []
+
+
 def _walk(item: Any, depth: int) -> Iterator[Any]:
     if depth > 8:
         raise InputError("this JSON is nested too deeply to hold grids.")
@@ -68,6 +94,8 @@ def _walk(item: Any, depth: int) -> Iterator[Any]:
         keys = [key for key in item if str(key).strip().lower() in PUZZLE_NAMES]
         keys = [key for key in keys if not isinstance(item[key], int | float)]
         keys = keys or [key for key in item if isinstance(item[key], list | dict)]
+        if len(keys) != 1 or str(keys[0]).strip().lower() not in PUZZLE_NAMES:
+            keys = _beside_its_solution(item, depth) or keys
         if len(keys) != 1:
             raise InputError(
                 f"cannot tell which of {list(item)[:8]} holds the grid; name it 'grid'."
