@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from sudoku_interp.diagnosis.records import Mistakes
-from sudoku_interp.model.generation import generate
+from sudoku_interp.model.generation import generate_answers_first
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
@@ -18,7 +18,7 @@ def first_mistakes(model: HookedSudokuTransformer, problems: Problems) -> Mistak
     """Return how many greedy replies first go wrong at each kind of token, commonest first."""
     roles = problems.format.roles
     wrong = (
-        generate(model, problems)[:, : len(roles)]
+        generate_answers_first(model, problems)[:, : len(roles)]
         != problems.tokens_for(model.cfg.new_words)[:, N_CELLS:]
     )
     firsts = [(i, roles[wrong[i].argmax()]) for i in np.flatnonzero(wrong.any(axis=1))]

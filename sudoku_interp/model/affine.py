@@ -1,8 +1,9 @@
-"""A linear map with a bias. Training in float32 on a CPU multiplies with oneDNN.
+"""A linear map with a bias. In float32 on a CPU, training and our methods multiply with oneDNN.
 
 torch otherwise uses MKL there, which takes up to twice as long on AMD's processors.
 """
 
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from sudoku_interp.model.cpu_kernels import runs_eagerly_on_cpu
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 #: oneDNN generates code for each new shape, which a small product does not repay.
 _FEWEST_ROWS = 512
+#: Set while one of our methods runs a model. A user's own calls keep torch's usual product, which
+#: also supports `vmap` and forward-mode derivatives.
+IN_A_METHOD = ContextVar("in a method", default=False)
 
 
 def _product(x: Tensor, W: Tensor, b: Tensor | None = None) -> Tensor:
@@ -28,10 +32,12 @@ class _Affine(torch.autograd.Function):
         return _product(x, W, b.contiguous())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         x, W = ctx.saved_tensors
         # A second derivative needs a product that autograd can follow.
         product = torch.mm if torch.is_grad_enabled() else _product
+        if not ctx.needs_input_grad[1]:
+            return product(grad, W.T), None, grad.sum(dim=0)
         return product(grad, W.T), product(x.T, grad), grad.sum(dim=0)
 
 
@@ -45,12 +51,15 @@ def affine(
     # As one matrix, since torch multiplies a sliced batch one sequence at a time.
     rows = x.flatten(0, -2)
     uses_onednn = (
-        training
+        (training or (not torch.compiler.is_compiling() and IN_A_METHOD.get()))
         and _HAS_ONEDNN
         and runs_eagerly_on_cpu(rows)
         and len(rows) >= _FEWEST_ROWS
         and rows.dtype == W.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
     )
+    if uses_onednn and not training:
+        # No method needs the gradient of a weight.
+        W, b = W.detach(), b.detach()
     found = _Affine.apply(rows, W, b) if uses_onednn else F.linear(rows, W.T, b)
     return found.unflatten(0, x.shape[:-1])

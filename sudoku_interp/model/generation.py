@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
@@ -44,6 +45,50 @@ def generate(
         return torch.cat(parts).cpu().numpy()
 
 
+def generate_answers_first(
+    model: Network, problems: Problems, ids: PositionIds | None = None
+) -> Int[np.ndarray, "n max_text"]:
+    """Return what `generate` does, sooner if the model goes wrong only at its yeses and noes.
+
+    Each step supplies the right words up to the next answer, and checks that the model would have
+    written them. A reply for which it would not is then written word by word.
+    """
+    if needs_plain_passes(model):
+        return generate(model, problems, ids)
+    with measuring(model, "generation"):
+        batches = reply_batches(model, len(problems), _READING)
+        parts = zip(*(_answer(model, problems, at, ids) for at in batches), strict=True)
+        texts, agrees = (torch.cat(part).cpu().numpy() for part in parts)
+    if len(rest := np.flatnonzero(~agrees)):
+        texts[rest] = generate(model, problems[rest], None if ids is None else ids[rest])
+    return texts
+
+
+def _answer(
+    model: Network, problems: Problems, at: slice, ids: PositionIds | None
+) -> tuple[Int[Tensor, "n max_text"], Bool[Tensor, "n"]]:
+    """Return the right texts with the model's own answers, and where that is its greedy reply."""
+    form, seen = problems.format, 0
+    tokens = torch.as_tensor(problems[at].tokens_for(model.cfg.new_words), device=model.device)
+    grid, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:].clone()
+    written = torch.as_tensor(form.written(model.cfg.question_supplied), device=model.device)
+    cache, agrees = (
+        KeyValueCache.of_grid(model, grid),
+        torch.ones_like(text[:, 0], dtype=torch.bool),
+    )
+    for end in [*np.flatnonzero(form.verdicts).tolist(), len(form) - 1]:
+        logits, cache = cache.extend(text[:, seen:end], _ids(model, ids, at, len(text), end))
+        words = _likeliest(logits)
+        if form.verdicts[end]:
+            text[:, end] = words[:, -1]
+            agrees &= words[:, -1] != EOS
+        agrees &= ((words == text[:, seen + 1 : end + 1]) | ~written[seen + 1 : end + 1]).all(dim=1)
+        seen = end
+        if not agrees.any():
+            break
+    return F.pad(text, (0, MAX_TEXT - len(form)), value=PAD), agrees
+
+
 def writes_correctly(
     model: Network, problems: Problems, ids: PositionIds | None
 ) -> Bool[np.ndarray, "n"]:
@@ -62,7 +107,13 @@ def writes_correctly(
         for at in reply_batches(model, len(problems), _READING):
             grid, text = torch.as_tensor(right[at], device=model.device).tensor_split([N_CELLS], 1)
             given = _ids(model, ids, at, len(text), text.shape[1] - 1)
-            (logits,) = read_texts(model, grid, [Text(text[:, :-1], given, written - 1)])
+            # Problems mostly come in pairs, and then each grid is read once.
+            step = 2 if grid.is_cpu and grid[::2].equal(grid[1::2]) else 1
+            texts = [
+                Text(text[i::step, :-1], given[i % len(given) :: step], written - 1)
+                for i in range(step)
+            ]
+            logits = torch.stack(list(read_texts(model, grid[::step], texts)), dim=1).flatten(0, 1)
             found.append((_likeliest(logits) == text[:, written]).all(dim=1))
         return torch.cat(found).cpu().numpy()
 

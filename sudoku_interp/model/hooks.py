@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from sudoku_interp.errors import InputError
+from sudoku_interp.model.affine import IN_A_METHOD
+from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.network import Network
 
 Change = Callable[[Tensor], Tensor]
@@ -57,8 +59,12 @@ def measuring(model: Network, action: str = "a method") -> Iterator[None]:
     check_model(model)
     model.require_eval(action)
     model.require_finite()
-    with own_modes(model.device), uncompiled():
-        yield
+    token = IN_A_METHOD.set(what_is_changed(model) is None)
+    try:
+        with own_modes(model.device), uncompiled():
+            yield
+    finally:
+        IN_A_METHOD.reset(token)
 
 
 def check_model(model: Any) -> None:

@@ -8,7 +8,7 @@ from jaxtyping import Bool
 
 from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.model.fast_paths import what_is_changed
-from sudoku_interp.model.generation import generate, writes_correctly
+from sudoku_interp.model.generation import generate_answers_first, writes_correctly
 from sudoku_interp.model.network import Network, PositionIds
 from sudoku_interp.model.positions import SortedRandomLabels
 from sudoku_interp.sudoku.geometry import DIGITS
@@ -57,7 +57,7 @@ def mark_model(model: Network, problems: Problems) -> Marks:
     )
     final, rest = whole.copy(), np.flatnonzero(~whole)
     if len(rest):
-        texts = generate(model, problems[rest], None if ids is None else ids[rest])
+        texts = generate_answers_first(model, problems[rest], None if ids is None else ids[rest])
         final[rest], whole[rest] = mark(problems[rest], texts, model.cfg.new_words)
     return final, whole
 

@@ -50,12 +50,7 @@ def read_texts(
             resid, bias = resid.index_select(1, read), bias.index_select(2, read)
             rotate_queries = model.rotation(ids.index_select(1, read - N_CELLS))
             (q,) = block.project(resid, ("q",), fused=True)
-        elif (
-            layer == 0
-            and model.training
-            and runs_eagerly_on_cpu(resid)
-            and not ids.is_floating_point()
-        ):
+        elif layer == 0 and runs_eagerly_on_cpu(resid) and not ids.is_floating_point():
             q, k, v = _project_distinct(block, resid, _token_keys(model, grid, texts))
         else:
             q, k, v = block.project(resid, fused=True)
