@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from sudoku_interp.diagnosis.report import Diagnosis
     from sudoku_interp.engine.interventions import Add, Intervention, Mean, Replace, Resample, Zero
     from sudoku_interp.engine.measure import activations, run
+    from sudoku_interp.engine.metrics import token_difference
     from sudoku_interp.engine.result import Result
     from sudoku_interp.engine.sites import Site, make_sites
     from sudoku_interp.engine.verify import verify
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
         naked_singles,
         task_problems,
     )
+    from sudoku_interp.tasks.minimal_pairs import make_minimal_pairs
     from sudoku_interp.tasks.pairs import Pairs
     from sudoku_interp.tasks.replies import Reply
     from sudoku_interp.tasks.singles import FullHouse, HiddenSingle, NakedSingle
@@ -141,6 +143,8 @@ _MODULES = {
     "methods.top_examples": ("ExampleResult", "top_examples"),
     "methods.across_models": ("ModelsResult", "map_models"),
     "methods.model_comparison": ("ComparisonResult", "compare_models"),
+    "tasks.minimal_pairs": ("make_minimal_pairs",),
+    "engine.metrics": ("token_difference",),
     "tasks.counterfactuals": ("Counterfactuals", "make_counterfactuals"),
     "diagnosis.hypotheses": ("HypothesisResult", "weigh_hypotheses"),
     "diagnosis.editing.repair": ("repair",),

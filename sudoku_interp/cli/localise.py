@@ -1,10 +1,12 @@
 import re
 import shutil
+import sys
 import textwrap
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -46,6 +48,9 @@ def localise(
         bool, typer.Option("--thorough", help="Take several minutes, for larger samples.")
     ] = False,
     plugin: shared.Plugin = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Print the whole finding after the headline.")
+    ] = False,
 ) -> None:
     """Diagnose one model, and write report.html and report.json."""
     from sudoku_interp.storage.shipped import most_failing
@@ -62,34 +67,66 @@ def localise(
     from sudoku_interp.diagnosis.report import claim_report_folder
 
     folder = out.expanduser() if out else _new_folder(str(loaded.provenance or "model"))
-    with claim_report_folder(folder, overwrite):
+    with claim_report_folder(folder, overwrite), _steps_shown(verbose) as progress:
         diagnosis = diagnose(
             loaded,
             grids,
             n_twins=twins,
             sample_seed=sample_seed,
             thorough=thorough,
-            progress=lambda step: shared.note(f"... {step}"),
+            progress=progress,
+            announce=None if json else _print_paragraph,
         )
         if choice:
             diagnosis.report["finding"].insert(0, choice)
-        shared.note("... the report")
+        progress("the report")
         try:
             diagnosis.save(folder, overwrite=overwrite)
         except OSError:
-            shared.note(diagnosis.finding)
+            shared.note(repr(diagnosis))
             raise
     where = f"Report: {folder / 'report.html'}, with report.json beside it."
     if json:
         print((folder / "report.json").read_text("utf-8"), end="")
         return shared.note(where)
-    title = (
-        f"{diagnosis.report['model']['name']}: {diagnosis.verdict}. Brackets hold 95% intervals."
-    )
+    _print_table(diagnosis.report)
+    for paragraph in diagnosis.report["finding"] if verbose else filter(None, [choice]):
+        _print_paragraph(paragraph)
+    return print(where + ("" if verbose else " --verbose prints more."))
+
+
+@contextmanager
+def _steps_shown(verbose: bool) -> Iterator[Callable[[str], None]]:
+    """On a terminal each step replaces the last, so that the headline stays at the top."""
+    from rich.console import Console
+    from rich.text import Text
+
+    if verbose or not (console := Console(stderr=True)).is_terminal or not sys.stdout.isatty():
+        yield lambda step: shared.note(f"... {step}")
+    else:
+        with console.status("starting") as status:
+            yield lambda step: status.update(Text(step))
+
+
+def _print_paragraph(text: str) -> None:
     width = min(100, shutil.get_terminal_size((100, 24)).columns)
-    for paragraph in (title, *diagnosis.report["finding"]):
-        print(textwrap.fill(paragraph, width, break_on_hyphens=False), end="\n\n")
-    return print(where)
+    print(textwrap.fill(text, width, break_on_hyphens=False), end="\n\n", flush=True)
+
+
+def _print_table(report: Any) -> None:
+    from sudoku_interp.diagnosis.headline import evidence_of, units_of
+    from sudoku_interp.diagnosis.wording import percent, rate
+
+    print(f"{report['model']['name']}: {report['verdict']}")
+    rows = [["held out", "accuracy", "verdict", "components", "share (95% interval)"]]
+    for case in report["cases"]:
+        share = (evidence := evidence_of(case)) and evidence["recovery"]
+        accuracy, units = rate(case["whole_sequence"]["value"], 0), ", ".join(units_of(case))
+        found = [case.get("verdict", "-"), units or "-", percent(share) if share else "-"]
+        rows.append([case["name"], accuracy, *found])
+    if report["cases"]:
+        shared.print_table(rows)
+    print()
 
 
 def _new_folder(name: str) -> Path:

@@ -1,12 +1,12 @@
 """Choosing the few components that restore a Hidden Single, and testing them on fresh puzzles."""
 
-from dataclasses import replace
+from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from sudoku_interp.diagnosis.records import Component, Recovery, UnrelatedDonors
+from sudoku_interp.diagnosis.records import Component, Recovery, UnrelatedDonors, WrongToken
 from sudoku_interp.diagnosis.shift import Sides
 from sudoku_interp.engine.measure import measure
 from sudoku_interp.engine.runner import Run
@@ -20,13 +20,12 @@ from sudoku_interp.engine.statistics import (
     share_interval,
 )
 from sudoku_interp.methods.activation_patching import patch_twins
-from sudoku_interp.methods.cross_task_patching import naked_twins, twin_gap
+from sudoku_interp.methods.cross_task_patching import at_every_line, naked_twins, twin_gap
 from sudoku_interp.methods.patch_result import PatchResult
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
-from sudoku_interp.tasks.formats import LINE_ROLES, N_LINES
 from sudoku_interp.tasks.generate import hidden_singles
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.twins import Twins
@@ -55,26 +54,41 @@ def _components(sweep: PatchResult) -> list[Site]:
     return [group[0] for group in sweep.groups if not group[0].kind.startswith("resid")]
 
 
-def choose_components(
-    model: HookedSudokuTransformer, sweep: PatchResult, twins: Twins
+def search_components(
+    alone: dict[Site, float], recover: Callable[[list[Components]], Float[np.ndarray, "set"]]
 ) -> Components:
-    """Start from the sweep's best component, and add whichever helps most."""
-    gap = sweep.gap[0].mean()
-    alone = dict(zip((g[0] for g in sweep.groups), _repair(sweep).mean(axis=1) / gap, strict=True))
-    ranked = sorted(_components(sweep), key=lambda site: -alone[site])[:_SHORTLIST]
-    # Whatever passes a repair on repairs too, so of equally good ones the first is the source.
+    """Start from the component that recovers most `alone`, and add whichever helps most."""
+    ranked = sorted(alone, key=lambda site: -alone[site])[:_SHORTLIST]
+    # Whatever passes an effect on has that effect too, so of equals the first is the source.
     tied = [site for site in ranked if alone[site] >= alone[ranked[0]] - _TIE]
     chosen: Components = (min(tied, key=lambda site: (site.layer, site.kind == "mlp_out")),)
     best = alone[chosen[0]]
     while len(chosen) < MOST_COMPONENTS and best < _ENOUGH:
         trials = [(*chosen, site) for site in ranked if site not in chosen]
-        shares = (
-            _repair(patch_twins(model, naked_twins(model, twins), twins, trials)).mean(axis=1) / gap
-        )
+        shares = recover(trials)
         if shares.max() < best + _LEAST_GAIN:
             break
         chosen, best = trials[shares.argmax()], shares.max()
     return chosen
+
+
+def choose_components(
+    model: HookedSudokuTransformer, sweep: PatchResult, twins: Twins
+) -> Components:
+    """Return the few components that best restore these Hidden Singles from their Naked Singles."""
+    gap, naked = sweep.gap[0].mean(), naked_twins(model, twins)
+    alone = dict(zip((g[0] for g in sweep.groups), _repair(sweep).mean(axis=1) / gap, strict=True))
+    return search_components(
+        {site: alone[site] for site in _components(sweep)},
+        lambda sets: _repair(patch_twins(model, naked, twins, sets)).mean(axis=1) / gap,
+    )
+
+
+def as_components(chosen: Components, alone: list[Estimate | None]) -> list[Component]:
+    return [
+        Component(name=str(s), kind=s.kind, layer=s.layer, role=s.role, head=s.head, alone=share)
+        for s, share in zip(chosen, alone, strict=True)
+    ]
 
 
 def random_sets(chosen: Components, pool: list[Site], rng: np.random.Generator) -> list[Components]:
@@ -88,7 +102,7 @@ def random_sets(chosen: Components, pool: list[Site], rng: np.random.Generator) 
     return sets
 
 
-def _share(values: np.ndarray, gap: np.ndarray, puzzles: np.ndarray) -> Estimate | None:
+def share_of_gap(values: np.ndarray, gap: np.ndarray, puzzles: np.ndarray) -> Estimate | None:
     return as_estimate(share_interval(values, gap, puzzles)) if is_clear(gap, puzzles) else None
 
 
@@ -106,7 +120,7 @@ def confirm_components(
     result = patch_twins(model, naked, twins, [chosen, *((site,) for site in chosen)])
     assert result.leakage is not None
     repair = _repair(result)
-    recovery = _share(repair[0], gap, puzzles) if gap.mean() > 0 else None
+    recovery = share_of_gap(repair[0], gap, puzzles) if gap.mean() > 0 else None
 
     # Ranking needs fewer twins than an interval does. The chosen set is ranked on the same ones.
     few = slice(len(sweep.puzzles))
@@ -125,21 +139,13 @@ def confirm_components(
             "naked_single": float(result.donor.mean()),
         },
         "gap": as_estimate(mean_interval(gap, puzzles)),
-        "components": [
-            Component(
-                name=str(s),
-                kind=s.kind,
-                layer=s.layer,
-                role=s.role,
-                head=s.head,
-                alone=_share(alone, gap, puzzles),
-            )
-            for s, alone in zip(chosen, repair[1:], strict=True)
-        ],
+        "components": as_components(
+            chosen, [share_of_gap(each, gap, puzzles) for each in repair[1:]]
+        ),
         "recovery": recovery,
-        "leakage": _share(result.leakage[0, 0], gap, puzzles),
-        "recovery_on_all_lines": _share(on_all, twin_gap(model, *every_line), spread.puzzles),
-        "loss_in_reverse": _share(-reverse, gap, puzzles),
+        "leakage": share_of_gap(result.leakage[0, 0], gap, puzzles),
+        "recovery_on_all_lines": share_of_gap(on_all, twin_gap(model, *every_line), spread.puzzles),
+        "loss_in_reverse": share_of_gap(-reverse, gap, puzzles),
         "random_sets": {
             "beaten": beaten,
             "recoveries": (random / gap[few].mean()).tolist() if recovery else [],
@@ -147,7 +153,7 @@ def confirm_components(
     }
 
 
-def verdict_of(repair: Recovery) -> str:
+def verdict_of(repair: Recovery | WrongToken) -> str:
     if not repair["recovery"]:
         return "inconclusive"
     beats_chance = repair["random_sets"]["beaten"] >= BEATS_RANDOM
@@ -165,13 +171,8 @@ def accuracy_with_unrelated_donors(
     answer. None where a component lies in a line, and the model's Naked Singles have too few lines.
     """
     condition = condition_of(model)
-    in_lines = [site for site in chosen if site.role in LINE_ROLES]
-    if not len(problems) or (in_lines and condition.naked_lines < N_LINES):
+    if not len(problems) or (group := at_every_line(model, chosen)) is None:
         return None
-    group = (
-        *(site for site in chosen if site not in in_lines),
-        *(replace(s, role=f"line{i + 1}.{s.role}") for s in in_lines for i in range(N_LINES)),
-    )
     unrelated = hidden_singles(2 * len(problems), seed=rng)[::2]
     donors = Problems.about_cells(
         condition.naked_layout,

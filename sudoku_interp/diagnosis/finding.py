@@ -5,49 +5,22 @@ from sudoku_interp.diagnosis.records import (
     AttentionShift,
     CaseRecord,
     CircuitRecord,
-    Component,
     EditRecord,
     HeadShift,
     Hypothesis,
     Recovery,
     Report,
+    WrongToken,
 )
-from sudoku_interp.engine.statistics import Estimate, proportion_interval
+from sudoku_interp.diagnosis.wording import (
+    and_list,
+    describe_component,
+    describe_role,
+    percent,
+    rate,
+)
+from sudoku_interp.engine.statistics import proportion_interval
 from sudoku_interp.model.scoring import HELD_OUT, WITHIN, Scores
-
-_TARGETS = {
-    "candidate": "the prompt's digit",
-    "other_copies": "other copies of the digit",
-    "other_peers": "the queried cell's other peers",
-    "other_cells": "unrelated cells",
-    "other_lines": "earlier lines",
-    "blocker": "the blocker",
-    "queried_cell": "the queried cell",
-    "goal_cell": "the goal cell",
-    "question": "the word can_contain",
-    "readout": "the read-out",
-    "row": "the line's row number",
-}
-_PARTS = {"z": "output", "q": "query", "k": "key", "v": "value", "pattern": "attention pattern"}
-
-
-def rate(share: float, places: int = 1) -> str:
-    """A percentage that reads 100 only if it is."""
-    value = round(100 * share, places) + 0
-    return f"{min(value, 100 - 10**-places) if share < 1 - 1e-9 else value:.{places}f}%"
-
-
-def percent(estimate: Estimate, places: int = 0) -> str:
-    """Such as "83% (79 to 87)"."""
-    low, high = (
-        rate(estimate["low"], places)[:-1],
-        f"{round(100 * estimate['high'], places) + 0:.{places}f}",
-    )
-    return f"{rate(estimate['value'], places)} ({low} to {high})"
-
-
-def and_list(items: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def write_finding(report: Report) -> list[str]:
@@ -57,7 +30,9 @@ def write_finding(report: Report) -> list[str]:
         if case["falls"] and (shift := case.get("attention")):
             paragraphs.append(f"Attention, {case['name']}: {_attention(shift)}")
         if case["falls"] and (recovery := case.get("repair")):
-            paragraphs.append(f"Repair, {case['name']}: {_repair(recovery, case['verdict'])}")
+            paragraphs.append(f"Patching, {case['name']}: {_repair(recovery, case)}")
+        if token := case.get("wrong_token"):
+            paragraphs.append(f"Wrong token, {case['name']}: {_wrong_token(token)}")
         if rows := case.get("hypotheses"):
             paragraphs.append(f"Cause, {case['name']}: {_cause(rows)}")
     if circuit := report["circuit"]:
@@ -120,28 +95,17 @@ def _mistakes(entries: list[CaseRecord]) -> str:
     return text
 
 
-def _target(role: str) -> str:
-    return _TARGETS.get(role, f"the {role} token")
-
-
-def describe_component(part: Component) -> str:
-    """Such as "L1H3's key at the prompt's digit"."""
-    if part["kind"] == "mlp_out":
-        return f"layer {part['layer']}'s MLP at {_target(part['role'])}"
-    return f"L{part['layer']}H{part['head']}'s {_PARTS[part['kind']]} at {_target(part['role'])}"
-
-
 def _loss(head: HeadShift, say_where: bool = False) -> str | None:
     loss, gain = head["loss"], head["gain"]
     if not loss["clear"] or loss["change"]["value"] > 0:
         return None
     text = (
-        f"L{head['layer']}H{head['head']}'s attention to {_target(loss['to'])} falls from "
+        f"L{head['layer']}H{head['head']}'s attention to {describe_role(loss['to'])} falls from "
         f"{loss['within']:.0%} to {loss['held_out']:.0%} "
         f"(by {-100 * loss['change']['high']:.0f} to {-100 * loss['change']['low']:.0f} points)"
     )
     turns = say_where and gain["clear"] and gain["change"]["value"] > 0
-    return f"{text}, and goes most to {_target(gain['to'])}." if turns else f"{text}."
+    return f"{text}, and goes most to {describe_role(gain['to'])}." if turns else f"{text}."
 
 
 def _attention(shift: AttentionShift) -> str:
@@ -171,7 +135,7 @@ def _circuit(circuit: CircuitRecord) -> str:
     if finders := [step["name"] for step in steps if step["job"] == "finds the blocker"]:
         text += f" The blocker is found by {and_list(finders)}."
     broken = [
-        f"{step['name']} (to {_target(step['reads'])}, {step['within']:.0%} to "
+        f"{step['name']} (to {describe_role(step['reads'])}, {step['within']:.0%} to "
         f"{step['held_out']:.0%})"
         for step in steps
         if step.get("breaks") and step["reads"]
@@ -193,11 +157,25 @@ def _edit(edit: EditRecord, before: Scores) -> str:
     return (
         f"one edit of the weights ({'; '.join(edit['edits'])}) takes held-out accuracy "
         f"{change(HELD_OUT)}, and that within distribution {change(WITHIN)}."
+        + (f" It was fitted on {edit['n']} puzzles." if "n" in edit else "")
     )
 
 
-def _repair(repair: Recovery, verdict: str) -> str:
-    gap = repair["gap"]
+def _wrong_token(token: WrongToken) -> str:
+    text = f"at {describe_role(token['role'])}, "
+    if not token["recovery"]:
+        return f"{text}the held-out problems differ too little from trained ones to take shares."
+    random, parts = token["random_sets"], list(map(describe_component, token["components"]))
+    return (
+        f"{text}patching {and_list(parts)} into the nearest trained problem reproduces "
+        f"{percent(token['recovery'])} of the error on {token['n']} fresh pairs. That beats "
+        f"{random['beaten']:.0%} of {len(random['recoveries'])} random sets, and "
+        f"{token['reproduced']:.0%} of the trained problems then write the wrong token."
+    )
+
+
+def _repair(repair: Recovery, case: CaseRecord) -> str:
+    gap, verdict = repair["gap"], case["verdict"]
     if not repair["recovery"]:
         return (
             f"the gap in what the model knows of the blocker is {gap['value']:.1f} logits "
@@ -217,11 +195,8 @@ def _repair(repair: Recovery, verdict: str) -> str:
             " With donors on unrelated grids, the share with every number and answer right "
             f"goes from {unrelated['before']['value']:.0%} to {percent(unrelated['after'])}."
         )
-    if verdict == "not localised":
-        return (
-            f"{text} But that gap is in the yes or no, and most mistakes lie elsewhere, "
-            "so the failure is not localised."
-        )
+    if verdict == "not localised" or case.get("wrong_token"):
+        return f"{text} But that gap is in the yes or no, and most mistakes lie elsewhere."
     if verdict == "localised":
         return f"{text} The failure is localised."
     return (

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 
 from sudoku_interp.diagnosis.finding import write_finding
 from sudoku_interp.diagnosis.report import Diagnosis
-from sudoku_interp.diagnosis.steps import STEPS, USUAL_TWINS, Study
+from sudoku_interp.diagnosis.steps import STEPS
+from sudoku_interp.diagnosis.study import USUAL_TWINS, Study
+from sudoku_interp.engine.reuse import reusing_passes
 from sudoku_interp.errors import check_int
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
@@ -24,12 +26,14 @@ def localise(
     sample_seed: int = 0,
     progress: Callable[[str], None] | None = None,
     thorough: bool = False,
+    announce: Callable[[str], None] | None = None,
 ) -> Diagnosis:
     """Return a diagnosis: where accuracy falls, where attention strays, and what restores it.
 
     `n_twins` is the size of each patching sweep, and the other samples scale with it. The default
     is 32, and fewer on a CPU unless `thorough`, which also searches longer for the circuit and the
-    edit. `progress` is told each step as it starts.
+    edit. `progress` is told each step as it starts, and `announce` is given the headline as soon
+    as that is known.
     """
     check_model(model)
     model.require_eval("localise")
@@ -39,8 +43,10 @@ def localise(
         n_twins = min(USUAL_TWINS, max(6, round(_CPU_WORK / size))) if is_hurried else USUAL_TWINS
     n = check_int("the number of twins", n_twins, 2, _MOST_TWINS)
     seed = check_int("the sample seed", sample_seed, 0)
-    study = Study(model, puzzles, n, seed, thorough, progress or (lambda step: None))
-    for step in STEPS:
-        step(study)
+    listeners = (listener or (lambda text: None) for listener in (progress, announce))
+    study = Study(model, puzzles, n, seed, thorough, *listeners)
+    with reusing_passes(model):
+        for step in STEPS:
+            step(study)
     study.report["finding"] = write_finding(study.report)
     return Diagnosis(dict(study.report), study.results)

@@ -75,6 +75,54 @@ class Recovery(TypedDict):
     with_strangers: NotRequired[UnrelatedDonors | None]
 
 
+class WrongToken(TypedDict):
+    """What patching the chosen components from problems that go wrong does to trained ones."""
+
+    role: str
+    n: int
+    #: The words that the model wrote there, and the roles in which pairs differ. Commonest first.
+    written: dict[str, int]
+    changed: list[str]
+    #: The wrong token's lead over the trained problem's own, in the donor minus in the recipient.
+    gap: Estimate
+    components: list[Component]
+    recovery: Estimate | None
+    random_sets: RandomSets
+    #: The share of trained problems that write the wrong token once they are patched.
+    reproduced: float
+
+
+class PromptAttention(TypedDict):
+    """A head's mean attention to each word of a prompt, with one example's words."""
+
+    name: str
+    words: list[str]
+    attention: list[float]
+    on_grid: float
+    on_reply: float
+
+
+class Symptom(TypedDict):
+    layer: int
+    head: int
+    #: Its attention to the blocker on held-out problems, once the chosen components are patched.
+    patched: float
+
+
+class Mechanism(TypedDict):
+    """The first head among the worst case's components, if there is one, and an example."""
+
+    head: str | None
+    #: The role from which the head attends.
+    role: str
+    n: int
+    prompts: list[PromptAttention]
+    grid: list[int]
+    #: Each cell's role in the example.
+    marks: list[str]
+    symptom: Symptom | None
+
+
 class Hypothesis(TypedDict):
     hypothesis: str
     #: What was measured, in words.
@@ -98,6 +146,7 @@ class CaseRecord(TypedDict):
     mistakes: NotRequired[Mistakes | None]
     attention: NotRequired[AttentionShift | None]
     repair: NotRequired[Recovery | None]
+    wrong_token: NotRequired[WrongToken | None]
     hypotheses: NotRequired[list[Hypothesis] | None]
     verdict: NotRequired[str]
 
@@ -142,6 +191,8 @@ class CircuitRecord(TypedDict):
 
 class EditRecord(TypedDict):
     edits: list[str]
+    #: How many puzzles the edit was fitted on.
+    n: NotRequired[int]
     accuracy: Scores
 
 
@@ -168,6 +219,7 @@ class PuzzlesRecord(TypedDict):
 
 
 class Report(TypedDict):
+    headline: str
     finding: list[str]
     verdict: str
     model: ModelRecord
@@ -175,6 +227,7 @@ class Report(TypedDict):
     accuracy: Scores
     #: The worst case comes first.
     cases: list[CaseRecord]
+    mechanism: NotRequired[Mechanism | None]
     layouts: list[LayoutRecord] | None
     rotation: RotationRecord | None
     circuit: CircuitRecord | None

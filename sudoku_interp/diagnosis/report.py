@@ -1,24 +1,17 @@
 """A diagnosis, and its folder."""
 
-import html
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from jinja2 import Environment, StrictUndefined
-from markupsafe import Markup
-from matplotlib.figure import Figure
-
-from sudoku_interp.diagnosis.figures import plot_repair, plot_shift
-from sudoku_interp.diagnosis.finding import percent, rate
+from sudoku_interp.diagnosis.headline import write_headline
+from sudoku_interp.diagnosis.page import render_report, render_summary
+from sudoku_interp.diagnosis.records import Report
 from sudoku_interp.engine.result import Result
 from sudoku_interp.errors import InputError
-from sudoku_interp.methods.attention_patterns import AttentionResult
-from sudoku_interp.plotting.style import figure_html
 from sudoku_interp.storage import files
 
 REPORT_FILES = ("report.json", "report.html")
@@ -53,6 +46,17 @@ class Diagnosis:
     results: dict[str, Result]
 
     @property
+    def _record(self) -> Report:
+        """Reports before format 3 have no headline, so theirs is written from their numbers."""
+        report = cast(Report, self.report)
+        return report if "headline" in report else report | {"headline": write_headline(report)}
+
+    @property
+    def headline(self) -> str:
+        """At most 90 words on what fails, which component causes it, and how sure that is."""
+        return self._record["headline"]
+
+    @property
     def finding(self) -> str:
         return "\n\n".join(self.report["finding"])
 
@@ -62,7 +66,7 @@ class Diagnosis:
 
     def to_html(self) -> str:
         """The whole report as one page that needs no network."""
-        return render_report(self)
+        return render_report(self._record, self.results)
 
     def save(self, folder: files.PathLike, *, overwrite: bool = False) -> None:
         """Write `report.json`, `report.html`, and each probe's result under `probes/`."""
@@ -73,7 +77,7 @@ class Diagnosis:
             result.save(path / "probes" / f"{name}.safetensors", overwrite=True)
         files.write_bytes(path / "report.html", page.encode())
         files.write_json(
-            path / "report.json", "report", {**self.report, "probes": list(self.results)}
+            path / "report.json", "report", {**self._record, "probes": list(self.results)}
         )
 
     @classmethod
@@ -84,41 +88,7 @@ class Diagnosis:
         return cls(report, {n: Result.load(path / "probes" / f"{n}.safetensors") for n in names})
 
     def __repr__(self) -> str:
-        return self.finding
+        return f"{self.headline}\n\n{self.finding}"
 
     def _repr_html_(self) -> str:
-        text = "".join(f"<p>{html.escape(paragraph)}</p>" for paragraph in self.report["finding"])
-        return text + (self.results["figure-2"]._repr_html_() if "figure-2" in self.results else "")
-
-
-def _picture(figure: Figure, description: str) -> Markup:
-    return Markup(figure_html(figure, description))
-
-
-def render_report(diagnosis: Diagnosis) -> str:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters.update(percent=percent, rate=rate)
-    template = environment.from_string(
-        (resources.files(__package__) / "report.html.jinja").read_text("utf-8")
-    )
-    shown, many, widget = (
-        diagnosis.results.get("figure-2"),
-        diagnosis.results.get("attention"),
-        None,
-    )
-    if isinstance(shown, AttentionResult) and isinstance(many, AttentionResult):
-        digit = next((case["digit"] for case in diagnosis.report["cases"] if case["digit"]), 1)
-        widget = {
-            "digit": digit,
-            "html": Markup(shown.circuitsvis(many.blocker_layer, digit - 1).html),
-        }
-    explorer = diagnosis.results.get("explorer")
-    return template.render(
-        **diagnosis.report,
-        results=diagnosis.results,
-        picture=_picture,
-        plot_repair=plot_repair,
-        plot_shift=plot_shift,
-        widget=widget,
-        explorer=explorer and Markup(explorer._repr_html_()),
-    )
+        return render_summary(self._record)

@@ -24,13 +24,13 @@ def describe_route(
     model: HookedSudokuTransformer,
     circuit: CircuitResult,
     case: str,
-    within: Twins,
     held_out: Twins,
+    within: list[Twins],
 ) -> CircuitRecord:
     """Return each component's job, and for a head at a word its attention to what it reads most."""
     asking = {s.role for s in circuit.sites if s.kind == "z"} - {*CELL_ROLES, EARLIER}
     seen = {
-        role: [attention_patterns(model, side, role) for side in (within, held_out)]
+        role: [attention_patterns(model, side, role) for side in (held_out, *within)]
         for role in sorted(asking)
     }
     steps = []
@@ -38,10 +38,11 @@ def describe_route(
         step: CircuitStep = {"name": str(site), "job": circuit.job(index), "reads": None}
         if site.kind == "z" and site.role in seen and (reads := circuit.reads(index)):
             to = "other_lines" if reads[0] == EARLIER else reads[0]
-            before, after = (
+            after, *trained = (
                 float(r.by_role()[site.layer, site.head, r.role_names.index(to)].mean())
                 for r in seen[site.role]
             )
+            before = float(np.mean(trained))
             breaks = before - after >= max(LEAST_SHIFT, before / 3)
             step |= {"reads": to, "within": before, "held_out": after, "breaks": breaks}
         steps.append(step)

@@ -1,125 +1,53 @@
 """The steps of `localise`, in order. Each reads the earlier ones' records, and adds its own."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-
 import numpy as np
 
-from sudoku_interp.diagnosis.cases import LEARNED, Case, cases_of
+from sudoku_interp.diagnosis.cases import Case, cases_of
 from sudoku_interp.diagnosis.components import (
     accuracy_with_unrelated_donors,
     choose_components,
     confirm_components,
     verdict_of,
 )
-from sudoku_interp.diagnosis.editing.repair import best_edit, why_not_repair
+from sudoku_interp.diagnosis.editing.repair import USUAL_PUZZLES, best_edit, why_not_repair
+from sudoku_interp.diagnosis.headline import write_headline
 from sudoku_interp.diagnosis.hypotheses import weigh_hypotheses
-from sudoku_interp.diagnosis.mistakes import first_mistakes
+from sudoku_interp.diagnosis.mechanism import between_problems, between_tasks
+from sudoku_interp.diagnosis.mistakes import first_mistakes, first_wrong_tokens
 from sudoku_interp.diagnosis.records import (
     AttentionShift,
-    CaseRecord,
     CircuitRecord,
     EditRecord,
     Hypothesis,
     LayoutRecord,
     Recovery,
-    Report,
     RotationRecord,
+    WrongToken,
 )
 from sudoku_interp.diagnosis.route import describe_route, in_turns
 from sudoku_interp.diagnosis.shift import attention_shift
-from sudoku_interp.diagnosis.sources import make_sources
-from sudoku_interp.engine.result import Result
+from sudoku_interp.diagnosis.study import Study
+from sudoku_interp.diagnosis.wrong_tokens import (
+    choose_carriers,
+    confirm_carriers,
+    mistaken_pairs,
+    sweep_wrong_token,
+)
 from sudoku_interp.engine.statistics import as_estimate, is_clear, mean_interval
 from sudoku_interp.methods.attention_explorer import explore
 from sudoku_interp.methods.attention_patterns import attention_patterns, figure_2
-from sudoku_interp.methods.cross_task_patching import patch_layouts, patch_naked_into_hidden
-from sudoku_interp.methods.evaluation import Evaluation, evaluate
+from sudoku_interp.methods.cross_task_patching import (
+    at_every_line,
+    patch_layouts,
+    patch_naked_into_hidden,
+)
 from sudoku_interp.methods.head_ablation import digit_rotation
 from sudoku_interp.methods.subnetwork_probing import trace_circuit
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
 from sudoku_interp.model.scoring import WITHIN
-from sudoku_interp.sudoku.grid import Grid
-from sudoku_interp.sudoku.puzzles import stack_grids
-from sudoku_interp.tasks.twins import NoTwinsError
+from sudoku_interp.tasks.twins import NoTwinsError, Twins
 
-T = TypeVar("T")
-#: Twins in a sweep, and problems in a test set.
-USUAL_TWINS, _PROBLEMS = 32, 2000
 _EDIT = "an edit of the weights"
 _NAKED, _LAYOUTS = "patching from a Naked Single", "patching between Naked Single layouts"
-
-
-class Study:
-    """One model's diagnosis, as far as it has got."""
-
-    def __init__(
-        self,
-        model: HookedSudokuTransformer,
-        puzzles: Sequence[Grid] | None,
-        n: int,
-        seed: int,
-        thorough: bool,
-        progress: Callable[[str], None],
-    ) -> None:
-        self.model, self.puzzles, self.n, self.seed = model, puzzles, n, seed
-        self.thorough, self.progress, self.condition = thorough, progress, condition_of(model)
-        sources, source = make_sources(puzzles, seed), model.provenance
-        self.choose, self.confirm = sources.choose, sources.confirm
-        self.results: dict[str, Result] = {}
-        #: Worst first. `falling` has those whose accuracy falls, in a model that has learned.
-        self.cases: dict[Case, CaseRecord] = {}
-        self.falling: list[Case] = []
-        self.report = Report(
-            finding=[],
-            verdict="",
-            model={
-                "name": str(source or "a model with no training record"),
-                "condition": self.condition.name,
-                "seed": source.seed if source else None,
-                "recipe": source.recipe.get("name") if source else None,
-                "updates": source.updates if source else None,
-                "split": self.condition.split.kind,
-                "held_out": str(self.condition.split),
-            },
-            puzzles={
-                "given": None if puzzles is None else len(stack_grids(puzzles)),
-                "use": sources.description,
-                "sample_seed": seed,
-                "n_twins": n,
-            },
-            accuracy={},
-            cases=[],
-            layouts=None,
-            rotation=None,
-            circuit=None,
-            edit=None,
-            skipped=[],
-        )
-
-    @property
-    def worst(self) -> Case | None:
-        return next(iter(self.cases), None)
-
-    @property
-    def has_learned(self) -> bool:
-        return self.report["accuracy"].get(WITHIN, {}).get("whole_sequence", 0) >= LEARNED
-
-    def evaluate(self, model: HookedSudokuTransformer) -> Evaluation:
-        n = _PROBLEMS * min(self.n, USUAL_TWINS) // USUAL_TWINS
-        return evaluate(model, self.puzzles, n=n, sample_seed=self.seed)
-
-    def skip(self, name: str, reason: str) -> None:
-        self.report["skipped"].append({"probe": name, "reason": reason})
-
-    def attempt(self, name: str, work: Callable[..., T], *arguments: Any) -> T | None:
-        """Return `work(self, *arguments)`, or None if these puzzles or this model cannot serve."""
-        self.progress(name)
-        try:
-            return work(self, *arguments)
-        except NoTwinsError as error:
-            self.skip(name, str(error).rstrip("."))
-            return None
 
 
 def measure_accuracy(study: Study) -> None:
@@ -156,35 +84,28 @@ def _pictures(study: Study) -> None:
     model, results, worst = study.model, study.results, study.worst
     if not study.condition.stepwise:
         problems = study.confirm.problems(4 * study.n, None, steps=False)
-        results["figure-2"], results["explorer"] = (
-            figure_2(model, problems[0]),
-            explore(model, problems[0]),
-        )
+        results["figure-2"], study.example = figure_2(model, problems[0]), problems[:1]
         results["attention"] = attention_patterns(model, problems)
         return
     if worst is None:
         twins, shown = study.confirm.twins(4 * study.n, None, None), 0
         results["attention"] = attention_patterns(model, twins)
     else:
-        twins, within = worst.twins(study.confirm, 4 * study.n, None)
+        twins, within = study.watched(worst)
         results["attention"] = trained = attention_patterns(model, in_turns(within))
         results["attention-held-out"] = held_out = attention_patterns(model, twins)
         lost = trained.on_blockers(trained.blocker_layer) - held_out.on_blockers(
             trained.blocker_layer
         )
-        shown = int(np.argsort(lost)[int(0.9 * len(lost))]) if worst.digit else 0
-    results["figure-2"], results["explorer"] = (
-        figure_2(model, twins[shown]),
-        explore(model, twins.blocked[shown]),
-    )
+        shown = int(np.argsort(lost)[int(0.9 * len(lost))])
+        if not worst.digit:
+            shown = int((first_wrong_tokens(model, twins.blocked)[0] >= 0).argmax())
+    results["figure-2"], study.example = figure_2(model, twins[shown]), twins[shown]
 
 
 def _shift(study: Study, case: Case) -> AttentionShift:
-    sides = (
-        case.twins(study.choose, 2 * study.n, None),
-        case.twins(study.confirm, 4 * study.n, None),
-    )
-    return attention_shift(study.model, *sides)
+    choose = case.twins(study.choose, 2 * study.n, None)
+    return attention_shift(study.model, choose, study.watched(case))
 
 
 def patch_from_naked_singles(study: Study) -> None:
@@ -193,7 +114,6 @@ def patch_from_naked_singles(study: Study) -> None:
             study.cases[case]["repair"] = study.attempt(
                 f"{_NAKED} for {case.name}", _recovery, case
             )
-        study.report["layouts"] = study.attempt(_LAYOUTS, _layouts, study.worst)
         return
     reason = "there are no held-out problems, so no gap to recover"
     if not study.condition.has_subtasks:
@@ -213,10 +133,70 @@ def _recovery(study: Study, case: Case) -> Recovery | None:
         return {"gap": as_estimate(mean_interval(sweep.gap[0], sweep.puzzles)), "recovery": None}
     rng, chosen = np.random.default_rng((study.seed, 12)), choose_components(model, sweep, twins)
     first, every = (case.twins(study.confirm, 3 * study.n, line) for line in (1, None))
+    study.chosen[case] = chosen
     record = confirm_components(model, chosen, sweep, first, every, rng)
     problems = case.problems(study.confirm, 10 * study.n)
     record["with_strangers"] = accuracy_with_unrelated_donors(model, chosen, problems, rng)
     return record
+
+
+def trace_wrong_tokens(study: Study) -> None:
+    for case in study.falling:
+        record = study.cases[case]
+        mistakes = record.get("mistakes")
+        if (
+            mistakes
+            and mistakes["wrong"]
+            and (mistakes["mostly_elsewhere"] or "repair" not in record)
+        ):
+            name, role = f"the wrong token for {case.name}", next(iter(mistakes["by_role"]))
+            study.chosen.pop(case, None)
+            record["wrong_token"] = study.attempt(name, _wrong_token, case, role)
+
+
+def _wrong_token(study: Study, case: Case, role: str) -> WrongToken:
+    model, rng = study.model, np.random.default_rng((study.seed, 14))
+    pairs, fresh = (
+        mistaken_pairs(
+            model, case.problems(source, 10 * study.n, study.condition.stepwise), role, n, rng
+        )
+        for source, n in ((study.choose, 2 * study.n), (study.confirm, 3 * study.n))
+    )
+    study.results[f"{case.sweep}-wrong-token"] = sweep = sweep_wrong_token(model, pairs)
+    chosen = choose_carriers(model, sweep, pairs)
+    if case == study.worst:
+        study.report["mechanism"] = between_problems(model, chosen, fresh)
+    return confirm_carriers(model, chosen, [group[0] for group in sweep.groups], fresh, role, rng)
+
+
+def open_the_report(study: Study) -> None:
+    """Everything that the headline says is known by now."""
+    if (case := study.worst) in study.chosen and isinstance(study.example, Twins):
+        shift = study.cases[case].get("attention")
+        study.report["mechanism"] = between_tasks(
+            study.model,
+            study.chosen[case],
+            study.watched(case)[0],
+            study.example,
+            shift["blocker"] if shift else None,
+        )
+    study.report["headline"] = write_headline(study.report)
+    study.announce(study.report["headline"])
+
+
+def make_explorer(study: Study) -> None:
+    if (example := study.example) is not None:
+        problem = (example.blocked if isinstance(example, Twins) else example)[0]
+        chosen = study.chosen.get(study.worst, ()) if study.worst else ()
+        has_donors = at_every_line(study.model, chosen) is not None
+        study.results["explorer"] = explore(
+            study.model, problem, patch=chosen if has_donors else ()
+        )
+
+
+def compare_layouts(study: Study) -> None:
+    if study.worst and study.condition.has_subtasks and study.condition.stepwise:
+        study.report["layouts"] = study.attempt(_LAYOUTS, _layouts, study.worst)
 
 
 def _layouts(study: Study, case: Case) -> list[LayoutRecord]:
@@ -288,11 +268,11 @@ def _circuit(study: Study, case: Case) -> CircuitRecord:
         raise NoTwinsError("these grids hold fewer than two twins.")
     circuit = trace_circuit(study.model, twins, in_turns(fresh), steps=steps, seed=study.seed)
     study.results["circuit"] = circuit
-    return describe_route(study.model, circuit, case.name, in_turns(fresh), held_out)
+    return describe_route(study.model, circuit, case.name, *study.watched(case))
 
 
 def edit_weights(study: Study) -> None:
-    n = 256 if study.thorough else min(96, 8 * study.n)
+    n = USUAL_PUZZLES if study.thorough else min(96, 8 * study.n)
     if study.falling and (reason := why_not_repair(study.model, n)):
         study.skip(_EDIT, reason)
     elif study.falling:
@@ -303,7 +283,7 @@ def _edit(study: Study, n: int) -> EditRecord:
     edited = best_edit(study.model, range(study.model.cfg.n_layers), n, study.seed)
     if edited is None or edited.provenance is None:
         return {"edits": [], "accuracy": study.report["accuracy"]}
-    return {"edits": edited.provenance.edits, "accuracy": study.evaluate(edited).scores}
+    return {"edits": edited.provenance.edits, "n": n, "accuracy": study.evaluate(edited).scores}
 
 
 def reach_verdict(study: Study) -> None:
@@ -320,9 +300,8 @@ def reach_verdict(study: Study) -> None:
         for record in falling:
             recovery, mistakes = record.get("repair"), record.get("mistakes")
             is_elsewhere = mistakes and mistakes["mostly_elsewhere"]
-            record["verdict"] = (
-                verdict_of(recovery) if recovery and not is_elsewhere else "not localised"
-            )
+            evidence = record.get("wrong_token") or (None if is_elsewhere else recovery)
+            record["verdict"] = verdict_of(evidence) if evidence else "not localised"
         verdicts = {record["verdict"] for record in falling}
         report["verdict"] = verdicts.pop() if len(verdicts) == 1 else "mixed"
 
@@ -332,9 +311,13 @@ STEPS = (
     count_mistakes,
     compare_attention,
     patch_from_naked_singles,
-    ablate_heads,
+    trace_wrong_tokens,
     weigh_explanations,
+    reach_verdict,
+    open_the_report,
+    make_explorer,
+    compare_layouts,
+    ablate_heads,
     find_circuit,
     edit_weights,
-    reach_verdict,
 )

@@ -4,11 +4,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from sudoku_interp.errors import InputError
+from sudoku_interp.errors import InputError, check_type
+from sudoku_interp.model.devices import send
+from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.vocabulary import NO, YES
 
 #: Takes the read-out logits of some problems, of shape [batch, d_vocab], and those problems or
@@ -19,6 +22,26 @@ Metric = Callable[..., Float[Tensor, "batch"]]
 def logit_difference(logits: Float[Tensor, "*lead d_vocab"]) -> Float[Tensor, "*lead"]:
     """Return the logit of "no" minus the logit of "yes"."""
     return logits[..., NO] - logits[..., YES]
+
+
+def next_tokens(pairs: Pairs, like: Tensor) -> Int[Tensor, "batch"]:
+    """Return the token that follows each recipient's read-out, on the device of `like`."""
+    tokens = pairs.tokens()
+    if pairs.readout.max() + 1 >= tokens.shape[1]:
+        raise InputError("these pairs end at their read-out, so they have no next token.")
+    return send(tokens[np.arange(len(tokens)), pairs.readout + 1], like.device)
+
+
+def token_difference(
+    logits: Float[Tensor, "batch d_vocab"], pairs: Pairs
+) -> Float[Tensor, "batch"]:
+    """Return the logit of the donor's next token minus that of the recipient's own.
+
+    This is the metric for patching the pairs of `make_minimal_pairs`.
+    """
+    check_type("pairs", pairs, Pairs, "token_difference compares a donor with a recipient.")
+    theirs, own = (next_tokens(side, logits)[:, None] for side in (pairs.reversed(), pairs))
+    return (logits.gather(1, theirs) - logits.gather(1, own))[:, 0]
 
 
 def metric_name(metric: Metric | None, of_twins: bool = False) -> str:

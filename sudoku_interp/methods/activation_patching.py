@@ -1,5 +1,6 @@
 """Activation patching by role, on any pairs and on twins."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from jaxtyping import Float
 
 from sudoku_interp.engine.measure import Group, Item, Sweep, as_groups, by_metric, measure, site_of
 from sudoku_interp.engine.metrics import Metric, metric_name
+from sudoku_interp.engine.reuse import once
 from sudoku_interp.engine.sites import Site, make_sites
 from sudoku_interp.errors import InputError, check_type
 from sudoku_interp.methods.patch_result import PatchResult
@@ -129,4 +131,6 @@ def twin_difference(
     model: HookedSudokuTransformer, twins: Twins, *, metric: Metric | None = None
 ) -> Float[np.ndarray, "n"]:
     """Return no minus yes at the read-out, or `metric`, with the blocker minus without it."""
-    return blocked_minus_free(measure(model, both_twins(twins), [], by_metric(metric))[0])
+    pairs = both_twins(twins)
+    values = partial(measure, model, pairs, [], by_metric(metric))
+    return blocked_minus_free(once(model, pairs, ("twins", id(metric)), values)[0])

@@ -15,6 +15,7 @@ from torch import Tensor
 from sudoku_interp.engine import statistics
 from sudoku_interp.engine.metrics import logit_difference
 from sudoku_interp.engine.result import Result
+from sudoku_interp.engine.reuse import once
 from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import hook_name
 from sudoku_interp.errors import InputError, check_int
@@ -213,21 +214,23 @@ def _attend(
     problems, lines, mask = problems[present], lines[present], mask[present]
     pairs = Pairs(problems, problems, lines)
     hooks = [hook_name("pattern", layer) for layer in range(model.cfg.n_layers)]
-    kept: list[np.ndarray] = []
 
-    def work(at: slice) -> list[Tensor]:
-        run = Run(model, pairs[at], hooks, whole=True)
-        patterns = torch.stack([run.cache[hook] for hook in hooks], dim=1).float()
-        kept.extend(patterns[: KEPT_PATTERNS - len(kept)].half().cpu().numpy())
-        shares = send(
-            (mask[at] / mask[at].sum(axis=1, keepdims=True)).astype(np.float32), model.device
-        )
-        return [
-            (shares[:, None, None, None] @ patterns)[:, :, :, 0],
-            logit_difference(run.logits)[:, 0],
-        ]
+    def attend() -> list[np.ndarray]:
+        kept: list[np.ndarray] = []
 
-    weights, differences = map(as_numpy, in_batches(model, len(problems), work))
+        def work(at: slice) -> list[Tensor]:
+            run = Run(model, pairs[at], hooks, whole=True)
+            patterns = [run.cache[hook].float() for hook in hooks]
+            first = torch.stack([each[: KEPT_PATTERNS - len(kept)] for each in patterns], dim=1)
+            kept.extend(first.half().cpu().numpy())
+            even = (mask[at] / mask[at].sum(axis=1, keepdims=True)).astype(np.float32)
+            shares = send(even, model.device)[:, None, None]
+            weights = torch.stack([(shares @ each)[:, :, 0] for each in patterns], dim=1)
+            return [weights, logit_difference(run.logits)[:, 0]]
+
+        return [*map(as_numpy, in_batches(model, len(problems), work)), np.stack(kept)]
+
+    weights, differences, patterns = once(model, pairs, ("attention", role), attend)
     key_roles, names = _key_roles(problems, lines)
     split = condition_of(model).split
     each = np.arange(len(problems))
@@ -241,7 +244,7 @@ def _attend(
         "logit_difference": differences,
         "truth": problems.line_answers[each, lines - 1] if form.lines else problems.answers,
         "held_out_digits": list(split.held_out_digits),
-        "patterns": np.stack(kept),
+        "patterns": patterns,
     }
 
 

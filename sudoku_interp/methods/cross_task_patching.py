@@ -1,6 +1,8 @@
 """The two patching experiments on how a Naked Single's skill reaches a Hidden Single."""
 
 import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,11 +11,12 @@ from jaxtyping import Float
 from sudoku_interp.engine.measure import Item, Sweep
 from sudoku_interp.engine.metrics import Metric
 from sudoku_interp.engine.runner import UnseenLayoutWarning
+from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError
 from sudoku_interp.methods.activation_patching import patch_twins, twin_difference
 from sudoku_interp.methods.patch_result import PatchResult
 from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
-from sudoku_interp.tasks.formats import HIDDEN_SINGLE, Layout
+from sudoku_interp.tasks.formats import HIDDEN_SINGLE, LINE_ROLES, N_LINES, Layout
 from sudoku_interp.tasks.twins import Twins, check_twins
 
 #: Twins within distribution, or several sets of them to average.
@@ -26,6 +29,20 @@ def naked_twins(model: HookedSudokuTransformer, twins: Twins) -> Twins:
     if not condition.has_subtasks:
         raise InputError(f"a {condition.name} model was never trained on Naked Singles.")
     return check_twins(twins).as_naked_singles(condition.naked_layout, condition.naked_lines)
+
+
+def at_every_line(model: HookedSudokuTransformer, sites: Sequence[Site]) -> tuple[Site, ...] | None:
+    """Return the sites, with each that lies in a line repeated for all five lines.
+
+    Return None if the model's Naked Singles have too few lines to supply them.
+    """
+    in_lines = [site for site in sites if site.role in LINE_ROLES]
+    if in_lines and condition_of(model).naked_lines < N_LINES:
+        return None
+    return (
+        *(site for site in sites if site not in in_lines),
+        *(replace(s, role=f"line{i + 1}.{s.role}") for s in in_lines for i in range(N_LINES)),
+    )
 
 
 def twin_gap(

@@ -1,11 +1,12 @@
 document.querySelectorAll(".si-explorer:not([data-drawn])").forEach((root) => {
   const data = JSON.parse(root.dataset.source);
-  const bytes = Uint8Array.from(atob(data.attention), (letter) => letter.charCodeAt(0));
-  const state = { model: 0, head: -1, ...data.opening };
-  const CELLS = 36;
+  const state = { model: 0, leftTask: 0, rightTask: 0, patched: false, ...data.models[0].opening };
+  const CELLS = 36, SIDES = ["left", "right"];
   const range = (n) => [...Array(n).keys()];
   const percent = (share) => `${Math.round(100 * share)}%`;
   const model = () => data.models[state.model];
+  // The controls are made once and only updated, so that none loses the keyboard's focus.
+  const updates = [];
 
   function add(parent, tag, className, text) {
     const element = parent.appendChild(document.createElement(tag));
@@ -14,28 +15,35 @@ document.querySelectorAll(".si-explorer:not([data-drawn])").forEach((root) => {
     return element;
   }
 
-  function choose(parent, label, key, options) {
-    const select = add(add(parent, "label", "", `${label} `), "select");
+  function choose(parent, text, key, options) {
+    const label = add(parent, "label", "", `${text} `), select = add(label, "select");
     select.dataset.control = key;
-    for (const [value, text] of options) select.add(new Option(text, value));
-    select.value = state[key];
-    select.onchange = () => change(key, Number(select.value), `[data-control="${key}"]`);
+    select.onchange = () => change(key, Number(select.value));
+    let shown;
+    updates.push(() => {
+      if (shown !== state.model) select.replaceChildren(...options().map(([value, name]) => new Option(name, value)));
+      shown = state.model;
+      select.value = state[key];
+      label.hidden = key.endsWith("Task") && select.length < 2;
+    });
   }
 
-  function change(key, value, focus) {
+  function change(key, value) {
     state[key] = value;
-    state.layer = Math.min(state.layer, model().layers - 1);
-    if (state.head >= model().heads) state.head = -1;
-    draw();
-    root.querySelector(focus).focus({ preventScroll: true });
+    if (key === "model") Object.assign(state, { layer: model().opening.layer, head: model().opening.head });
+    if (!model().views.naked) state.leftTask = state.rightTask = 0;
+    if (!model().patch) state.patched = false;
+    updates.forEach((update) => update());
   }
 
-  function weights(digit) {
-    const keys = data.shape[5];
-    const rows = (state.head < 0 ? range(model().heads) : [state.head]).map((head) => {
-      const place = [state.model, digit - 1, state.layer, head, state.token];
-      const start = place.reduce((total, index, axis) => total * data.shape[axis] + index) * keys;
-      return bytes.subarray(start, start + keys);
+  function weights(view, digit, layer, head, token) {
+    view.bytes ??= Uint8Array.from(atob(view.attention), (letter) => letter.charCodeAt(0));
+    const keys = view.shape[4];
+    if (token < 0) return Array(keys).fill(0);
+    const rows = (head < 0 ? range(model().heads) : [head]).map((each) => {
+      const place = [digit - 1, layer, each, token];
+      const start = place.reduce((total, index, axis) => total * view.shape[axis] + index) * keys;
+      return view.bytes.subarray(start, start + keys);
     });
     return range(keys).map((key) => Math.max(...rows.map((row) => row[key])) / data.levels);
   }
@@ -46,59 +54,99 @@ document.querySelectorAll(".si-explorer:not([data-drawn])").forEach((root) => {
     element.title = `${title}: ${percent(weight)}`;
   }
 
-  function drawSide(parent, key) {
-    const digit = state[key], seen = weights(digit), truth = data.truths[digit - 1];
-    const { words, marks } = model().replies[digit - 1], mark = marks[state.token];
-    const side = add(parent, "div", `side ${key}`), heading = add(side, "div", "heading");
-    const kind = (d) => (model().heldOut.includes(d) ? "held out" : "trained");
-    choose(heading, "Candidate digit", key, range(6).map((d) => [d + 1, `${d + 1}, ${kind(d + 1)}`]));
-    const isRight = words.every((word, at) => word === truth[at]);
-    add(heading, "b", "", isRight ? " ✓ right" : " ✗ wrong");
-
-    const board = add(side, "div", "board");
+  function drawBoard(parent, className, title, digit, seen, mark, goal) {
+    const frame = add(parent, "div", className);
+    add(frame, "div", "soft", title);
+    const numbered = add(frame, "div", "numbered");
+    for (const axis of ["columns", "rows"]) {
+      const numbers = add(numbered, "div", axis);
+      range(6).forEach((at) => add(numbers, "span", "", String(at + 1)));
+    }
+    const board = add(numbered, "div", "board");
     data.grids[digit - 1].forEach((value, at) => {
       const cell = add(board, "div", "cell", value ? String(value) : "");
       if (at === mark?.queried) cell.classList.add("queried");
-      else if (at === data.goal) cell.classList.add("goal");
+      else if (at === goal) cell.classList.add("goal");
       else if (mark?.blockers.includes(at)) cell.classList.add("blocker");
       shade(cell, seen[at], `row ${Math.floor(at / 6) + 1}, column ${(at % 6) + 1}`);
     });
-
-    const text = add(side, "div", "text");
-    let line = add(text, "div");
-    words.forEach((word, at) => {
-      const isPad = /^(pad|gap)/.test(data.roles[at]);
-      if (data.opensLine[at] || (isPad && line.children.length === 3)) line = add(text, "div");
-      const token = add(line, "button", word === truth[at] ? "token" : "token wrong", word);
-      token.dataset.at = at;
-      token.setAttribute("aria-pressed", at === state.token);
-      shade(token, seen[CELLS + at], data.roles[at]);
-      if (word !== truth[at]) token.title += `. The solver has ${truth[at]}.`;
-      token.onclick = () => change("token", at, `.${key} [data-at="${at}"]`);
-    });
-
-    const onBlockers = (mark?.blockers ?? []).map((at) => percent(seen[at]));
-    const facts = [`prompt's digit ${percent(seen[CELLS + data.roles.indexOf("candidate")])}`];
-    if (mark) facts.push(`queried cell ${percent(seen[mark.queried])}`);
-    if (mark) facts.push(onBlockers.length ? `blocker ${onBlockers.join(" and ")}` : "no blocker");
-    add(side, "div", "summary", `From ${data.roles[state.token]}: ${facts.join(", ")}.`);
+    return frame;
   }
 
-  function draw() {
-    root.replaceChildren();
-    const controls = add(root, "div", "controls");
-    choose(controls, "Model", "model", data.models.map(({ name }, index) => [index, name]));
-    choose(controls, "Layer", "layer", range(model().layers).map((layer) => [layer, layer]));
-    choose(controls, "Head", "head", [[-1, "maximum"], ...range(model().heads).map((h) => [h, h])]);
-    const sides = add(root, "div", "sides"), legend = add(root, "div", "legend");
-    for (const key of ["left", "right"]) drawSide(sides, key);
-    add(legend, "span", "key queried", "queried cell");
-    if (data.goal >= 0) add(legend, "span", "key goal", "goal cell");
-    add(legend, "span", "key blocker", "blocker");
-    add(legend, "span", "wrong", "not the solver's word");
-    add(root, "div", "soft", "Click a word to see where it looks while the next is chosen.");
+  function drawSide(key, verdict, body) {
+    const isNaked = state[`${key}Task`] === 1, { views, finder } = model(), digit = state[key];
+    const view = isNaked ? views.naked : state.patched ? views.patched : views.asked;
+    const { words, marks } = view.replies[digit - 1], truth = view.truths[digit - 1];
+    const from = view.roles.indexOf(state.role), mark = marks[from], goal = isNaked ? -1 : data.goal;
+    const seen = weights(view, digit, state.layer, state.head, from);
+    const isRight = words.every((word, at) => word === truth[at]);
+    verdict.textContent = (isRight ? "✓ right" : "✗ wrong") + (view === views.patched ? ", patched" : "");
+    body.replaceChildren();
+
+    const name = state.head < 0 ? `Layer ${state.layer}'s maximum` : `L${state.layer}H${state.head}`;
+    const boards = add(body, "div"), onBlockers = (shares) => mark.blockers.map((at) => percent(shares[at])).join(" and ");
+    drawBoard(boards, "chosen", `${name} on the grid`, digit, seen, mark, goal);
+    if (finder && (finder[0] !== state.layer || finder[1] !== state.head)) {
+      const found = weights(view, digit, ...finder, from), title = `L${finder[0]}H${finder[1]}, which finds blockers`;
+      const frame = drawBoard(boards, "finder", title, digit, found, mark, goal);
+      add(frame, "div", "", mark?.blockers.length ? `${onBlockers(found)} on the blocker` : "no blocker here");
+    }
+
+    const column = add(body, "div", "words");
+    add(column, "div", "soft", `${name} on the words`);
+    const text = add(column, "div", "text");
+    let line = add(text, "div");
+    words.forEach((word, at) => {
+      const isPad = /^(pad|gap)/.test(view.roles[at]);
+      if (view.opensLine[at] || (isPad && line.children.length === 3)) line = add(text, "div");
+      const token = add(line, "button", word === truth[at] ? "token" : "token wrong", word);
+      token.dataset.at = at;
+      token.setAttribute("aria-pressed", at === from);
+      shade(token, seen[CELLS + at], view.roles[at]);
+      if (word !== truth[at]) token.title += `. The solver has ${truth[at]}.`;
+      token.onclick = () => {
+        change("role", view.roles[at]);
+        body.querySelector(`[data-at="${at}"]`).focus({ preventScroll: true });
+      };
+    });
+
+    const facts = [`${percent(seen[CELLS + view.roles.indexOf("candidate")])} to the prompt's digit`];
+    if (mark) facts.push(`${percent(seen[mark.queried])} to the queried cell`);
+    if (mark?.blockers.length) facts.push(`${onBlockers(seen)} to the blocker`);
+    const summary = `From the boxed word, ${name} gives ${facts.join(", ")}.`;
+    add(column, "div", "summary", from < 0 ? "This task has no counterpart of the chosen word." : summary);
   }
 
   root.dataset.drawn = "";
-  draw();
+  root.replaceChildren();
+  add(root, "div", "instruction", "Click a word to see where the head looks while the next word is chosen.");
+  const controls = add(root, "div", "controls");
+  choose(controls, "Model", "model", () => data.models.map(({ name }, index) => [index, name]));
+  choose(controls, "Layer", "layer", () => range(model().layers).map((layer) => [layer, layer]));
+  choose(controls, "Head", "head", () => [[-1, "maximum"], ...range(model().heads).map((h) => [h, h])]);
+  const label = add(controls, "label", "switch"), box = add(label, "input"), caption = add(label, "span");
+  Object.assign(box, { type: "checkbox", onchange: () => change("patched", box.checked) });
+  box.dataset.control = "patched";
+  updates.push(() => {
+    [label.hidden, box.checked] = [!model().patch, state.patched];
+    caption.textContent = ` Patch ${model().patch} from the Naked Single`;
+  });
+
+  const sides = add(root, "div", "sides");
+  for (const key of SIDES) {
+    const side = add(sides, "div", `side ${key}`), heading = add(side, "div", "heading");
+    const kind = (digit) => (model().heldOut.includes(digit) ? "held out" : "trained");
+    choose(heading, "Task", `${key}Task`, () => [[0, "Hidden Single"], ...(model().views.naked ? [[1, "Naked Single"]] : [])]);
+    choose(heading, "Digit", key, () => range(6).map((d) => [d + 1, `${d + 1}, ${kind(d + 1)}`]));
+    const verdict = add(heading, "b"), body = add(side, "div", "body");
+    updates.push(() => drawSide(key, verdict, body));
+  }
+
+  const legend = add(root, "div", "legend"), scale = add(legend, "span", "scale", "attention ");
+  for (const weight of [0, 0.1, 0.25, 0.5, 1]) shade(add(scale, "span", "", percent(weight)), weight, "attention");
+  add(legend, "span", "key queried", "queried cell");
+  if (data.goal >= 0) add(legend, "span", "key goal", "goal cell");
+  add(legend, "span", "key blocker", "blocker");
+  add(legend, "span", "wrong", "not the solver's word");
+  updates.forEach((update) => update());
 });

@@ -16,6 +16,8 @@ from sudoku_interp.model.cpu_kernels import runs_eagerly_on_cpu
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 #: oneDNN generates code for each new shape, which a small product does not repay.
 _FEWEST_ROWS = 512
+#: It also keeps that code, so methods round their many shapes up to a few.
+_ROW_STEP = 128
 #: Set while one of our methods runs a model. A user's own calls keep torch's usual product, which
 #: also supports `vmap` and forward-mode derivatives.
 IN_A_METHOD = ContextVar("in a method", default=False)
@@ -58,8 +60,12 @@ def affine(
         and rows.dtype == W.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
     )
-    if uses_onednn and not training:
-        # No method needs the gradient of a weight.
-        W, b = W.detach(), b.detach()
-    found = _Affine.apply(rows, W, b) if uses_onednn else F.linear(rows, W.T, b)
+    if not uses_onednn:
+        found = F.linear(rows, W.T, b)
+    elif training:
+        found = _Affine.apply(rows, W, b)
+    else:
+        # No method needs a weight's gradient. oneDNN is hundreds of times slower on a sliced one.
+        padded = F.pad(rows, (0, 0, 0, spare)) if (spare := -len(rows) % _ROW_STEP) else rows
+        found = _Affine.apply(padded, W.detach().contiguous(), b.detach())[: len(rows)]
     return found.unflatten(0, x.shape[:-1])

@@ -26,7 +26,7 @@ VERSIONS = {
     "run": 4,
     "run-state": 2,
     "result": 2,
-    "report": 2,
+    "report": 3,
     "sweep": 1,
     "sweep-job": 3,
 }

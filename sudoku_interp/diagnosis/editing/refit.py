@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sudoku_interp.diagnosis.editing.design import Design
 from sudoku_interp.engine.metrics import logit_difference
+from sudoku_interp.model.affine import affine
 from sudoku_interp.model.block import Block
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
@@ -55,11 +56,12 @@ def _walk(model: HookedSudokuTransformer, tokens: Tensor, ids: Tensor, visit: Vi
 
     def meet(layer: int, block: Block, name: str, value: Tensor) -> Tensor:
         source, _, stream = _MATRICES[name]
-        x = seen[source]
+        x = seen[source] if stream is None else seen.pop(source)
         if model.cfg.norm == "pre" and stream is None:
             x = (block.ln2 if name == "mlp.W_in" else block.ln1)(x, fused=True)
-        change = visit(layer, name, x, value.flatten(2) + (seen[stream] if stream else 0))
-        return value if change is None else value + change.view_as(value)
+        y = value.flatten(2) + seen.pop(stream) if stream else value.flatten(2)
+        change = visit(layer, name, x, y)
+        return value if change is None else change.view_as(value).add_(value)
 
     changes: list[tuple[str, Change]] = []
     for layer, block in model.each_block():
@@ -81,7 +83,8 @@ def _regress(
     x = F.pad(x, (0, 1), value=1)
     # Apple's MPS has no float64.
     where = "cpu" if x.device.type == "mps" else x.device
-    gram, moments = ((x.T * weights @ other).to(where).double() for other in (x, y))
+    weighted = (x * weights[:, None]).T
+    gram, moments = ((weighted @ other).to(where).double() for other in (x, y))
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
     return torch.linalg.solve(gram, moments).to(x.dtype).to(x.device)
 
@@ -176,10 +179,11 @@ class Refitter:
             target, wanted = self.kept[layer, name].clone(), self.wanted[layer, name][:, first:]
             target[send(moved[self.used], model.device)] = wanted.flatten(0, 1)
             weights = (self._weights(layer, moved, care) * emphasis)[self.used]
-            change = _regress(x[used], target - y[used], send(weights, model.device).to(x.dtype))
+            change = _regress(x[used], target.sub_(y[used]), send(weights, y.device).to(x.dtype))
+            del target
             _add(blocks[layer], name, change)
             edited.append(name)
-            return x @ change[:-1] + change[-1]
+            return affine(x, change[:-1], change[-1])
 
         _walk(model, self.design.tokens, self.design.ids, visit)
         return len(edited)

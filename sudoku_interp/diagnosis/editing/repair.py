@@ -26,7 +26,7 @@ _MOST_LOSS, _MOST_SUBTASK_LOSS = {WITHIN: 0.007}, 0.025
 _CARES, _DRAFT_CARE = (20.0, 50.0, 150.0, 600.0), 10.0
 #: An aimed head gets this share of the attention that it gives the digit in a Naked Single.
 _AIM = 0.5
-_MOST_PUZZLES = 2048
+USUAL_PUZZLES, _MOST_PUZZLES = 256, 2048
 
 
 def why_not_repair(model: HookedSudokuTransformer, n: int) -> str | None:
@@ -136,7 +136,7 @@ def repair(
     model: HookedSudokuTransformer,
     *,
     layers: Sequence[int] | None = None,
-    n: int = 256,
+    n: int = USUAL_PUZZLES,
     sample_seed: int = 0,
 ) -> HookedSudokuTransformer:
     """Return an edited copy, whose Hidden Singles on held-out digits take the Naked Single's route.

@@ -1,0 +1,179 @@
+"""The few sentences with which a report opens: what fails, why, and how sure that is."""
+
+from sudoku_interp.diagnosis.cases import FAILING_DROP
+from sudoku_interp.diagnosis.components import MOST_COMPONENTS
+from sudoku_interp.diagnosis.records import (
+    CaseRecord,
+    Mechanism,
+    PromptAttention,
+    Recovery,
+    Report,
+    WrongToken,
+)
+from sudoku_interp.diagnosis.wording import (
+    HYPOTHESES,
+    and_list,
+    bounds,
+    describe_component,
+    describe_role,
+    name_unit,
+    rate,
+)
+from sudoku_interp.model.scoring import WITHIN
+
+MOST_WORDS = 90
+#: A head reads the digit if it gives it this share of its attention.
+_READS = 0.2
+
+#: A sentence, and its rank. Where there are too many words, the highest rank is left out first.
+Sentence = tuple[int, str]
+
+
+def write_headline(report: Report) -> str:
+    sentences = [(rank, text) for rank, text in _sentences(report) if text]
+    while len(" ".join(text for _, text in sentences).split()) > MOST_WORDS:
+        sentences.remove(max(reversed(sentences), key=lambda sentence: sentence[0]))
+    return " ".join(text for _, text in sentences)
+
+
+def evidence_of(case: CaseRecord) -> Recovery | WrongToken | None:
+    """Return the patching on which a case's verdict rests, if it named any components."""
+    if case.get("verdict") not in ("localised", "distributed"):
+        return None
+    return case.get("wrong_token") or case.get("repair")
+
+
+def units_of(case: CaseRecord) -> list[str]:
+    evidence = evidence_of(case)
+    return list(dict.fromkeys(map(name_unit, evidence["components"]))) if evidence else []
+
+
+def agree(one: CaseRecord, other: CaseRecord) -> bool:
+    """Return whether two cases have one verdict, and the same head or MLP comes first in both."""
+    return one.get("verdict") == other.get("verdict") and units_of(one)[:1] == units_of(other)[:1]
+
+
+def _sentences(report: Report) -> list[Sentence]:
+    if WITHIN not in report["accuracy"]:
+        return [(0, "These Sudoku grids hold no problem like those that the model trained on.")]
+    cases, verdict = report["cases"], report["verdict"]
+    solved = rate(report["accuracy"][WITHIN]["whole_sequence"], 0)
+    like = "on trained digits" if report["model"]["split"] == "digits" else "like those in training"
+    opening = f"This transformer solves {solved} of Sudoku Hidden Singles {like}"
+    if verdict == "not learned":
+        return [(0, f"{opening}. It has not learned the task, so there is no failure to trace.")]
+    if verdict == "nothing held out":
+        return [(0, f"{opening}. Nothing was held out of its training, so no failure was found.")]
+    if falling := [case for case in cases if case["falls"]]:
+        others = [(4, _other_case(case, falling[0])) for case in falling[1:]]
+        return [
+            (0, f"{opening}, but only {_rates(falling)}."),
+            *_cause(report, falling[0]),
+            *others,
+        ]
+    opening += f", and {_rates(cases)}." if cases else "."
+    if verdict != "no failure":
+        return [(0, f"{opening} There are too few held-out problems here to say whether it fails.")]
+    worst = cases[0]
+    return [
+        (0, opening),
+        (0, f"No failure was found, since that takes a fall of {100 * FAILING_DROP:.0f} points."),
+        (
+            1,
+            f"On {worst['name']}, accuracy was measured on {worst['n']} problems "
+            f"(95% interval: {bounds(worst['whole_sequence'])}).",
+        ),
+    ]
+
+
+def _rates(cases: list[CaseRecord]) -> str:
+    rates = [(rate(case["whole_sequence"]["value"], 0), case["name"]) for case in cases]
+    held_out = "held-out " if cases[0]["digit"] else ""
+    end = "" if held_out else ", held out of training"
+    named = (f"{value} on {held_out * (not i)}{name}" for i, (value, name) in enumerate(rates))
+    return and_list(list(named)) + end
+
+
+def _other_case(case: CaseRecord, worst: CaseRecord) -> str:
+    name, units = case["name"].capitalize(), units_of(case)
+    if case.get("verdict") == "localised":
+        same = agree(case, worst)
+        return f"{name} has the same cause." if same else f"{name} is traced to {and_list(units)}."
+    return f"{name}'s cause is distributed." if units else f"{name}'s cause was not found."
+
+
+def _cause(report: Report, case: CaseRecord) -> list[Sentence]:
+    evidence, mechanism, units = evidence_of(case), report.get("mechanism"), units_of(case)
+    if not evidence or not (share := evidence["recovery"]):
+        mistakes = case.get("mistakes")
+        kinds = list(mistakes["by_kind"]) if mistakes else []
+        where = f"Replies most often first go wrong at {kinds[0]}." if kinds else ""
+        return [(1, where), (0, "Patching could not trace that to any component.")]
+    is_localised, named = case["verdict"] == "localised", and_list(units)
+    sure = f"{rate(share['value'], 0)} of {{}} (95% interval: {bounds(share)})."
+    if token := case.get("wrong_token"):
+        parts = [describe_component(token["components"][0]), *units[1:]]
+        changed = describe_role(token["changed"][0]) if token["changed"] else "one word"
+        way = "comes through" if is_localised else "comes partly through"
+        return [
+            (1, f"Replies most often first go wrong at {describe_role(token['role'])}."),
+            (0, f"The wrong token {way} {and_list(parts)}."),
+            (0, "" if is_localised else "The cause is distributed."),
+            (
+                0,
+                f"On fresh puzzles, patching that into a trained problem, which differs in "
+                f"{changed}, reproduces " + sure.format("the error"),
+            ),
+        ]
+    gap = f"{case['name']}'s gap" if case["digit"] else "the gap"
+    lead = (
+        f"The cause is {'head ' * units[0].startswith('L') if len(units) == 1 else 'in '}{named}."
+    )
+    if not is_localised:
+        lead = f"The cause is distributed: the best {MOST_COMPONENTS} components leave part of it."
+    symptom = ""
+    if mechanism and (head := mechanism["symptom"]):
+        name = f"L{head['layer']}H{head['head']}"
+        symptom = f"{name} then misses the blocking digit, which is only a symptom."
+    patched = "it" if is_localised and len(units) == 1 else "them" if is_localised else named
+    return [
+        (0, lead),
+        (2, _how(case, mechanism, is_localised and len(units) == 1)),
+        (3, symptom),
+        (
+            0,
+            f"On fresh puzzles, patching {named if symptom and patched == 'it' else patched} "
+            "from a Naked Single closes " + sure.format(gap),
+        ),
+    ]
+
+
+def favourite(prompt: PromptAttention) -> int | str:
+    """Return the number of the prompt's word that gets most attention, or the part that does."""
+    shares: dict[int | str, float] = dict(enumerate(prompt["attention"]))
+    shares |= {"the grid": prompt["on_grid"], "the reply": prompt["on_reply"]}
+    return max(shares, key=lambda place: shares[place])
+
+
+def _how(case: CaseRecord, mechanism: Mechanism | None, is_alone: bool) -> str:
+    verdicts = {row["hypothesis"]: row["verdict"] for row in case.get("hypotheses") or []}
+    if mechanism and mechanism["prompts"] and verdicts.get("addressing") != "refuted":
+        naked, hidden = mechanism["prompts"]
+        subject, place = "It" if is_alone else mechanism["head"], favourite(hidden)
+        # A prompt ends with its digit.
+        digit = len(naked["words"]) - 1
+        if naked["attention"][-1] >= max(_READS, 2 * hidden["attention"][-1]):
+            target = hidden["words"][place] if isinstance(place, int) else place
+            if place == digit == favourite(naked):
+                return (
+                    f"{subject} looks at word {digit}, which is the digit in a Naked Single (the "
+                    f"subtask) but {target} in a Hidden Single."
+                )
+            if place != len(hidden["words"]) - 1:
+                target = f"word {place}, {target}," if isinstance(place, int) else target
+                return (
+                    f"{subject} reads the digit in a Naked Single (the subtask), but looks most "
+                    f"at {target} in a Hidden Single."
+                )
+    supported = [HYPOTHESES[name] for name, found in verdicts.items() if found == "supported"]
+    return f"{supported[0][0].upper()}{supported[0][1:]}." if supported else ""

@@ -1,0 +1,124 @@
+"""Where the head at fault looks in each of two prompts, and what follows from that."""
+
+import numpy as np
+from torch import Tensor
+
+from sudoku_interp.diagnosis.components import Components
+from sudoku_interp.diagnosis.records import HeadShift, Mechanism, PromptAttention, Symptom
+from sudoku_interp.diagnosis.wrong_tokens import writing_role
+from sudoku_interp.engine.measure import activations
+from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.sites import Site, hook_name
+from sudoku_interp.methods.cross_task_patching import naked_twins
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.tasks import roles
+from sudoku_interp.tasks.formats import HIDDEN_SINGLE, Format
+from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.twins import Twins
+from sudoku_interp.tasks.vocabulary import to_words
+
+
+def _pattern_of_first_head(chosen: Components, writer: str) -> Site | None:
+    """A key or a value matters through the attention of the token that writes the next word."""
+    for site in chosen:
+        if site.head is not None:
+            role = writer if site.kind in ("k", "v") else site.role
+            return Site("pattern", site.layer, role, site.head)
+    return None
+
+
+def _on_prompt(
+    model: HookedSudokuTransformer,
+    site: Site,
+    pairs: Pairs,
+    shown: np.ndarray,
+    form: Format,
+    name: str,
+) -> PromptAttention:
+    mean = as_numpy(activations(model, pairs, site).cpu()).mean(axis=0)
+    end = N_CELLS + form.position("candidate") + 1
+    return {
+        "name": name,
+        "words": to_words(shown[N_CELLS:end]),
+        "attention": mean[N_CELLS:end].tolist(),
+        "on_grid": float(mean[:N_CELLS].sum()),
+        "on_reply": float(mean[end:].sum()),
+    }
+
+
+def _symptom(
+    model: HookedSudokuTransformer, chosen: Components, pairs: Pairs, shift: HeadShift
+) -> Symptom | None:
+    """Return the head that loses the blocker, if patching the others gives most of it back."""
+    layer, head, loss = shift["layer"], shift["head"], shift["loss"]
+    if not loss["clear"] or loss["change"]["value"] > 0:
+        return None
+    if any((site.layer, site.head) == (layer, head) for site in chosen):
+        return None
+    hook = hook_name("pattern", layer)
+
+    def work(at: slice) -> list[Tensor]:
+        run = Run(model, pairs[at], {site.hook for site in chosen})
+        pattern = run.quickly(list(run.patches(chosen)[0].values()), [hook])[1][hook][:, head]
+        wanted = run.where("readout")[:, :, None] & run.where("blocker")[:, None]
+        return [(pattern.float() * send(wanted, model.device)).sum(dim=(1, 2))]
+
+    patched = float(in_batches(model, len(pairs), work)[0].mean())
+    if patched < (loss["within"] + loss["held_out"]) / 2:
+        return None
+    return {"layer": layer, "head": head, "patched": patched}
+
+
+def between_tasks(
+    model: HookedSudokuTransformer,
+    chosen: Components,
+    twins: Twins,
+    example: Twins,
+    shift: HeadShift | None,
+) -> Mechanism:
+    """Compare held-out Hidden Singles with their Naked Singles. `example` is the one to draw."""
+    naked, site = naked_twins(model, twins), _pattern_of_first_head(chosen, "readout")
+    pairs = Pairs(naked.blocked, twins.blocked, twins.line, naked.line)
+    sides = {
+        "Naked Single": (pairs.reversed(), naked_twins(model, example).blocked),
+        "Hidden Single": (pairs, example.blocked),
+    }
+    marks = roles.cell_roles(example.blocked, example.line)[0]
+    return {
+        "head": site and site.unit,
+        "role": site.role if site else "readout",
+        "n": len(twins),
+        "prompts": [
+            _on_prompt(model, site, some, one.tokens[0], one.format, name)
+            for name, (some, one) in sides.items()
+            if site
+        ],
+        "grid": example.blocked.grids[0].tolist(),
+        "marks": [roles.CELL_ROLES[mark] for mark in marks],
+        "symptom": shift and _symptom(model, chosen, pairs, shift),
+    }
+
+
+def between_problems(model: HookedSudokuTransformer, chosen: Components, pairs: Pairs) -> Mechanism:
+    """Compare problems within distribution with the held-out ones that go wrong."""
+    site = _pattern_of_first_head(chosen, writing_role(pairs))
+    sides = {"Trained problem": pairs, "Held-out problem": pairs.reversed()}
+    tokens = pairs.reversed().tokens()[0]
+    goal = tuple(
+        to_words(tokens[N_CELLS:])[HIDDEN_SINGLE.position(f"goal_{k}")] for k in ("row", "column")
+    )
+    return {
+        "head": site and site.unit,
+        "role": site.role if site else writing_role(pairs),
+        "n": len(pairs),
+        "prompts": [
+            _on_prompt(model, site, some, some.tokens()[0], HIDDEN_SINGLE, name)
+            for name, some in sides.items()
+            if site
+        ],
+        "grid": tokens[:N_CELLS].tolist(),
+        "marks": ["goal_cell" if at == "r{}c{}".format(*goal) else "" for at in roles.PLACES],
+        "symptom": None,
+    }

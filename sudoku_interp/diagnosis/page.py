@@ -1,0 +1,159 @@
+"""A report as one HTML page. The templates beside this file hold its words."""
+
+from functools import cache
+from typing import Any, cast
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+from sudoku_interp.diagnosis import components, figures, headline, wording
+from sudoku_interp.diagnosis.editing.repair import USUAL_PUZZLES
+from sudoku_interp.diagnosis.records import CaseRecord, Report
+from sudoku_interp.engine.result import Result
+from sudoku_interp.engine.statistics import Estimate, proportion_interval
+from sudoku_interp.methods.attention_explorer import Exploration
+from sudoku_interp.methods.attention_patterns import AttentionResult
+from sudoku_interp.model.scoring import HELD_OUT, WITHIN
+from sudoku_interp.plotting.style import figure_html
+from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.tasks.vocabulary import text_lines, to_words
+
+Results = dict[str, Result]
+_SETS = {
+    WITHIN: "Hidden Singles within distribution",
+    HELD_OUT: "Held-out Hidden Singles",
+    "full_house": "Full Houses, the other subtask",
+    "naked_single": "Naked Singles",
+}
+#: A figure is never shown smaller than this, so that its labels stay legible. It scrolls instead.
+_PIXELS_AN_INCH = 88
+
+
+def _set_name(name: str) -> str:
+    whole, _, part = name.partition("/")
+    part = f"answer {part}" if part in ("yes", "no") else part
+    return ", ".join(filter(None, [_SETS.get(whole, whole), part]))
+
+
+def _picture(figure: Figure, description: str) -> Markup:
+    width = round(figure.get_figwidth() * _PIXELS_AN_INCH)
+    image = figure_html(figures.in_words(figure), description)
+    return Markup(f'<div class="scrolls"><div style="min-width:{width}px">{image}</div></div>')
+
+
+@cache
+def _templates() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        extensions=["jinja2.ext.do"],
+    )
+    environment.filters.update(
+        percent=wording.percent,
+        rate=wording.rate,
+        role=wording.describe_role,
+        component=wording.describe_component,
+        and_list=wording.and_list,
+        in_words=wording.in_words,
+        favourite=headline.favourite,
+        units=headline.units_of,
+        set_name=_set_name,
+    )
+    environment.tests["traced"] = lambda case: case.get("wrong_token") or case.get("repair")
+    return environment
+
+
+def _accuracies(report: Report) -> list[tuple[str, Estimate]]:
+    scores, rows = report["accuracy"], []
+    for name in (name for name in scores if "/" not in name):
+        if name == HELD_OUT and report["cases"]:
+            rows += [(f"{_SETS[name]}, {c['name']}", c["whole_sequence"]) for c in report["cases"]]
+        else:
+            share = proportion_interval(scores[name]["whole_sequence"], scores[name]["n"])
+            rows.append((_set_name(name), share))
+    return rows
+
+
+def _board(shown: AttentionResult, digit: int) -> dict[str, Any]:
+    return {
+        "grid": shown.tokens[digit - 1, :N_CELLS].tolist(),
+        "marks": [shown.role_names[role] for role in shown.key_roles[digit - 1, :N_CELLS]],
+    }
+
+
+def _example(shown: AttentionResult, explorer: Result | None, digit: int) -> dict[str, Any]:
+    """Return the board, the right text in lines, and the model's own if that differs."""
+    right = to_words(shown.tokens[digit - 1, N_CELLS:])
+    is_known = isinstance(explorer, Exploration)
+    own = to_words(cast(Exploration, explorer).replies[0, digit - 1]) if is_known else right
+
+    def in_lines(words: list[str]) -> list[list[tuple[str, bool]]]:
+        marked = zip(words, (a != b for a, b in zip(words, right, strict=True)), strict=True)
+        return [[next(marked) for _ in line.split()] for line in text_lines(" ".join(right))]
+
+    return _board(shown, digit) | {
+        "right": in_lines(right),
+        "reply": own != right and in_lines(own),
+    }
+
+
+def _blocker_boards(shown: AttentionResult, case: CaseRecord) -> list[dict[str, Any]]:
+    """Return the example for a trained and a held-out digit, shaded by the head that differs."""
+    shift, digit = case.get("attention"), case["digit"]
+    if not shift or not digit or not shift["blocker"]["loss"]["clear"]:
+        return []
+    shades = shown.on_cells(shift["blocker"]["layer"], shift["blocker"]["head"])
+    trained = next(d for d in shown.digits.tolist() if d not in shown.held_out_digits)
+    return [
+        _board(shown, each)
+        | {"shades": shades[each - 1].tolist(), "title": f"Digit {each}, {kind}"}
+        for each, kind in ((trained, "trained"), (digit, "held out"))
+    ]
+
+
+def render_report(report: Report, results: Results) -> str:
+    told: list[CaseRecord] = []
+    agreeing: list[CaseRecord] = []
+    for case in report["cases"] if report["verdict"] != "not learned" else []:
+        if case["falls"]:
+            (agreeing if any(headline.agree(case, one) for one in told) else told).append(case)
+    shown, many, explorer = map(results.get, ("figure-2", "attention", "explorer"))
+    digit = next((case["digit"] for case in report["cases"] if case["digit"]), None)
+    values: dict[str, Any] = dict.fromkeys(
+        ("mechanism", "circuit", "edit", "example", "widget", "boards")
+    )
+    if isinstance(shown, AttentionResult) and isinstance(many, AttentionResult):
+        digit, layer = digit or 1, many.blocker_layer
+        view = Markup(shown.circuitsvis(layer, digit - 1).html)
+        values["widget"] = {"digit": digit, "layer": layer, "html": view}
+        values["example"] = _example(shown, explorer, digit)
+        values["boards"] = told and _blocker_boards(shown, told[0])
+    return (
+        _templates()
+        .get_template("report.html.jinja")
+        .render(
+            values | dict(report),
+            results=results,
+            told=told,
+            agreeing=agreeing,
+            accuracies=_accuracies(report),
+            explorer=explorer and Markup(explorer._repr_html_()),
+            picture=_picture,
+            plot_shift=figures.plot_shift,
+            rule={
+                "components": components.MOST_COMPONENTS,
+                "share": components.LOCALISED,
+                "random": components.BEATS_RANDOM,
+            },
+            repair_puzzles=USUAL_PUZZLES,
+            HYPOTHESES=wording.HYPOTHESES,
+        )
+    )
+
+
+def render_summary(report: Report) -> str:
+    """Return what a notebook shows: the headline, the mechanism, and the finding folded away."""
+    return _templates().get_template("summary.html.jinja").render({"mechanism": None, **report})

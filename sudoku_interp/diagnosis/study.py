@@ -1,0 +1,110 @@
+"""One model's diagnosis while it is being made."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from sudoku_interp.diagnosis.cases import LEARNED, Case
+from sudoku_interp.diagnosis.components import (
+    Components,
+)
+from sudoku_interp.diagnosis.records import (
+    CaseRecord,
+    Report,
+)
+from sudoku_interp.diagnosis.shift import Sides
+from sudoku_interp.diagnosis.sources import make_sources
+from sudoku_interp.engine.result import Result
+from sudoku_interp.methods.evaluation import Evaluation, evaluate
+from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.scoring import WITHIN
+from sudoku_interp.sudoku.grid import Grid
+from sudoku_interp.sudoku.puzzles import stack_grids
+from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.twins import NoTwinsError, Twins
+
+T = TypeVar("T")
+#: Twins in a sweep, and problems in a test set.
+USUAL_TWINS, _PROBLEMS = 32, 2000
+
+
+class Study:
+    """One model's diagnosis, as far as it has got."""
+
+    def __init__(
+        self,
+        model: HookedSudokuTransformer,
+        puzzles: Sequence[Grid] | None,
+        n: int,
+        seed: int,
+        thorough: bool,
+        progress: Callable[[str], None],
+        announce: Callable[[str], None],
+    ) -> None:
+        self.model, self.puzzles, self.n, self.seed = model, puzzles, n, seed
+        self.thorough, self.progress, self.condition = thorough, progress, condition_of(model)
+        sources, source = make_sources(puzzles, seed), model.provenance
+        self.choose, self.confirm = sources.choose, sources.confirm
+        self.results: dict[str, Result] = {}
+        #: Worst first. `falling` has those whose accuracy falls, in a model that has learned.
+        self.cases: dict[Case, CaseRecord] = {}
+        self.falling: list[Case] = []
+        #: The components on which each case's verdict rests, and the problem that pictures show.
+        self.chosen: dict[Case, Components] = {}
+        self.example: Twins | Problems | None = None
+        self.announce = announce
+        self.report = Report(
+            headline="",
+            finding=[],
+            verdict="",
+            model={
+                "name": str(source or "a model with no training record"),
+                "condition": self.condition.name,
+                "seed": source.seed if source else None,
+                "recipe": source.recipe.get("name") if source else None,
+                "updates": source.updates if source else None,
+                "split": self.condition.split.kind,
+                "held_out": str(self.condition.split),
+            },
+            puzzles={
+                "given": None if puzzles is None else len(stack_grids(puzzles)),
+                "use": sources.description,
+                "sample_seed": seed,
+                "n_twins": n,
+            },
+            accuracy={},
+            cases=[],
+            mechanism=None,
+            layouts=None,
+            rotation=None,
+            circuit=None,
+            edit=None,
+            skipped=[],
+        )
+
+    @property
+    def worst(self) -> Case | None:
+        return next(iter(self.cases), None)
+
+    @property
+    def has_learned(self) -> bool:
+        return self.report["accuracy"].get(WITHIN, {}).get("whole_sequence", 0) >= LEARNED
+
+    def evaluate(self, model: HookedSudokuTransformer) -> Evaluation:
+        n = _PROBLEMS * min(self.n, USUAL_TWINS) // USUAL_TWINS
+        return evaluate(model, self.puzzles, n=n, sample_seed=self.seed)
+
+    def watched(self, case: Case) -> Sides:
+        """Return the twins on which all attention is measured, so that it has one value."""
+        return case.twins(self.confirm, 4 * self.n, None)
+
+    def skip(self, name: str, reason: str) -> None:
+        self.report["skipped"].append({"probe": name, "reason": reason})
+
+    def attempt(self, name: str, work: Callable[..., T], *arguments: Any) -> T | None:
+        """Return `work(self, *arguments)`, or None if these puzzles or this model cannot serve."""
+        self.progress(name)
+        try:
+            return work(self, *arguments)
+        except NoTwinsError as error:
+            self.skip(name, str(error).rstrip("."))
+            return None

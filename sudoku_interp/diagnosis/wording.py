@@ -1,0 +1,119 @@
+"""The words for roles, components and numbers that every part of a report shares."""
+
+import re
+
+from sudoku_interp.diagnosis.records import Component
+from sudoku_interp.engine.statistics import Estimate
+
+ROLES = {
+    "sos": "the start token",
+    "task": "the task's name",
+    "goal_word": "the word goal_cell",
+    "goal_row_word": "the goal's word row",
+    "goal_row": "the goal's row number",
+    "goal_column_word": "the goal's word column",
+    "goal_column": "the goal's column number",
+    "house_word": "the word house_type",
+    "house": "the house's name",
+    "digit_word": "the word digit",
+    "candidate": "the prompt's digit",
+    "question": "the question word",
+    "row_word": "the line's word row",
+    "row": "the line's row number",
+    "column_word": "the line's word column",
+    "readout": "the read-out",
+    "answer": "the line's yes or no",
+    "solution_word": "the word solution",
+    "solution": "the final answer",
+    "eos": "the end token",
+    "other_lines": "earlier lines",
+    "earlier_lines": "earlier lines",
+    "cells": "the grid",
+    "blocker": "the blocker",
+    "queried_cell": "the queried cell",
+    "goal_cell": "the goal cell",
+    "other_copies": "other copies of the digit",
+    "other_peers": "the queried cell's other peers",
+    "other_cells": "unrelated cells",
+}
+PARTS = {"z": "output", "q": "query", "k": "key", "v": "value", "pattern": "attention pattern"}
+#: What each hypothesis says.
+HYPOTHESES = {
+    "addressing": "the heads that could read the digit do not look at it in a Hidden Single",
+    "transport": "the heads look at the digit, but what they read there is wrong",
+    "matching": "Hidden Singles find the blocker with other heads than Naked Singles do",
+    "context": "the task's words select a route that knows only the trained digits",
+}
+
+
+def rate(share: float, places: int = 1) -> str:
+    """Return a percentage that reads 100 only if it is."""
+    value = round(100 * share, places) + 0
+    return f"{min(value, 100 - 10**-places) if share < 1 - 1e-9 else value:.{places}f}%"
+
+
+def bounds(estimate: Estimate, places: int = 0) -> str:
+    """Return an interval in percent, such as "79 to 87"."""
+    high = round(100 * estimate["high"], places) + 0
+    return f"{rate(estimate['low'], places)[:-1]} to {high:.{places}f}"
+
+
+def percent(estimate: Estimate, places: int = 0) -> str:
+    """Return an estimate such as "83% (79 to 87)"."""
+    return f"{rate(estimate['value'], places)} ({bounds(estimate, places)})"
+
+
+def and_list(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def describe_role(role: str) -> str:
+    """Return words such as "the prompt's digit", or "line 2's row number"."""
+    if line := re.fullmatch(r"line(\d)\.(\w+)", role):
+        part = "column number" if line[2] == "readout" else ROLES[line[2]]
+        return f"line {line[1]}'s " + part.removeprefix("the line's ")
+    return ROLES.get(role, f"the {role} token")
+
+
+def name_unit(part: Component) -> str:
+    """Return "L1H3", or "layer 1's MLP"."""
+    if part["head"] is None:
+        return f"layer {part['layer']}'s MLP"
+    return f"L{part['layer']}H{part['head']}"
+
+
+def describe_component(part: Component) -> str:
+    """Return words such as "L1H3's key at the prompt's digit"."""
+    kind = "" if part["head"] is None else f"'s {PARTS[part['kind']]}"
+    return f"{name_unit(part)}{kind} at {describe_role(part['role'])}"
+
+
+#: Short enough for an axis. Roles that are plain words already are left as they are.
+_LABELS = {
+    "sos": "start",
+    "eos": "end",
+    "readout": "read-out",
+    "candidate": "prompt's digit",
+    "goal_word": '"goal_cell"',
+    "house_word": '"house_type"',
+    "digit_word": '"digit"',
+    "row_word": '"row"',
+    "column_word": '"column"',
+    "solution_word": '"solution"',
+    "goal_row_word": 'goal\'s "row"',
+    "goal_column_word": 'goal\'s "column"',
+    "resid_pre": "stream",
+    "mlp_out": "MLP",
+}
+
+
+def in_words(text: str, is_label: bool = False) -> str:
+    """Return a text with words in place of the code names of roles and kinds of site."""
+
+    def words(match: re.Match[str]) -> str:
+        line, name = match.groups()
+        if not is_label and name in ROLES and (name in _LABELS or "_" in name):
+            return describe_role(match[0])
+        return (f"line {line} " if line else "") + _LABELS.get(name, name.replace("_", " "))
+
+    return re.sub(r"\b(?:line(\d)\.)?([a-z_]+)\b", words, text)

@@ -1,0 +1,118 @@
+"""What the explorer shows of one model: a problem, its Naked Single, and the problem patched."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Int, UInt8
+from torch import Tensor
+
+from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.sites import Site, hook_name, make_sites
+from sudoku_interp.engine.statistics import MIN_GAP
+from sudoku_interp.errors import InputError
+from sudoku_interp.methods.activation_patching import patch_twins
+from sudoku_interp.methods.cross_task_patching import at_every_line, naked_twins, twin_gap
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.generation import generate
+from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.formats import HIDDEN_SINGLE
+from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.twins import Twins, make_twins
+from sudoku_interp.tasks.vocabulary import FIRST_WORD
+
+#: Attention is stored in this many steps.
+LEVELS = 255
+#: A head is worth opening on if it regains this share of the gap. Shares this close are a tie.
+_TWINS, _WORTH_SHOWING, _TIE = 8, 0.25, 0.05
+
+
+class View(NamedTuple):
+    """A model's replies to some problems, and its attention while it reads them."""
+
+    replies: Int[np.ndarray, "digit text"]
+    attention: UInt8[np.ndarray, "digit layer head text key"]
+
+
+def _patterns(model: HookedSudokuTransformer) -> list[str]:
+    return [hook_name("pattern", layer) for layer in range(model.cfg.n_layers)]
+
+
+def _stored(model: HookedSudokuTransformer, cache: dict[str, Tensor]) -> Tensor:
+    patterns = torch.stack([cache[hook][:, :, N_CELLS:] for hook in _patterns(model)], dim=1)
+    return (patterns.float() * LEVELS).round().to(torch.uint8)
+
+
+def plain_view(model: HookedSudokuTransformer, problems: Problems) -> View:
+    replies = generate(model, problems)[:, : len(problems.format)]
+    tokens = np.hstack([problems.grids, replies])
+    pairs = Pairs.from_tokens(tokens, tokens, tokens.shape[1] - 1)
+
+    def work(at: slice) -> list[Tensor]:
+        return [_stored(model, Run(model, pairs[at]).quickly((), _patterns(model))[1])]
+
+    return View(replies, as_numpy(in_batches(model, len(pairs), work)[0]))
+
+
+def own_naked_singles(model: HookedSudokuTransformer, problems: Problems) -> Problems | None:
+    """Return Hidden Singles as the Naked Singles that the model was trained on, if it was."""
+    condition = condition_of(model)
+    if problems.format != HIDDEN_SINGLE or not condition.has_subtasks:
+        return None
+    lines = replace(problems, cells=problems.cells[:, : condition.naked_lines])
+    return lines.as_naked_singles(condition.naked_layout)
+
+
+def patched_view(model: HookedSudokuTransformer, problems: Problems, sites: Sequence[Site]) -> View:
+    """Return the greedy replies while the sites take their values from the Naked Singles.
+
+    Fixed words are supplied, since a Naked Single was never trained to predict them.
+    """
+    donors, group = own_naked_singles(model, problems), at_every_line(model, sites)
+    if donors is None or group is None:
+        raise InputError(
+            "a patch needs a Hidden Single, and a model whose Naked Singles have the same lines."
+        )
+    pairs, form = Pairs(donors, problems), problems.format
+    for site in group:
+        site.check(model)
+        pairs.check_role(site.role)
+    varies = form.generated & [word is None for _, word in form.slots]
+    written = send(N_CELLS + np.flatnonzero(varies), model.device)
+
+    def work(at: slice) -> list[Tensor]:
+        run = Run(model, pairs[at], {site.hook for site in group}, whole=True)
+        edits, run.tokens = list(run.patches(group)[0].values()), run.tokens.clone()
+        # Each pass settles at least one more word, so this ends at the greedy reply.
+        for _ in range(len(written) + 1):
+            logits, cache = run.forward(edits, _patterns(model))
+            words = logits[:, written - 1, FIRST_WORD:].argmax(dim=-1) + FIRST_WORD
+            if words.equal(run.tokens[:, written]):
+                break
+            run.tokens[:, written] = words
+        return [run.tokens[:, N_CELLS:], _stored(model, cache)]
+
+    return View(*map(as_numpy, in_batches(model, len(pairs), work)))
+
+
+def head_that_matters(model: HookedSudokuTransformer) -> list[Site]:
+    """Return the head whose output in a Naked Single best restores held-out digits, if one does."""
+    held_out, sites = condition_of(model).split.held_out_digits, make_sites(model, "readout", "z")
+    if not held_out or at_every_line(model, sites) is None:
+        return []
+    base = make_twins(_TWINS)
+    turns = np.resize(held_out, _TWINS) - base.blocked.digits
+    twins = Twins(base.blocked.rotate(turns), base.free.rotate(turns), base.line)
+    if (gap := twin_gap(model, twins).mean()) < MIN_GAP:
+        return []
+    sweep = patch_twins(model, naked_twins(model, twins), twins, sites)
+    assert sweep.leakage is not None
+    shares = (sweep.effect - sweep.leakage)[0].mean(axis=1) / gap
+    # Of heads that do equally well, the earliest is the source.
+    return (
+        [sites[(shares >= shares.max() - _TIE).argmax()]] if shares.max() >= _WORTH_SHOWING else []
+    )
