@@ -9,8 +9,6 @@ import pandas as pd
 from common import run_on_each
 
 import sudoku_interp as si
-from sudoku_interp.methods.cross_task_patching import naked_twins
-from sudoku_interp.model.hooked import condition_of
 
 #: Written before this was run on seeds 0, 1 or 4. Seed 3 had been used to develop the methods.
 #: The subspace that is fitted across tasks was added once seed 0 had missed the aim without it.
@@ -24,13 +22,20 @@ PREDICTIONS = {
 MOST_EDGES, REFINED, RANK = 20, 40, 5
 
 
+def _condition(model: si.HookedSudokuTransformer) -> si.Condition:
+    condition = model.provenance.condition if model.provenance else None
+    if not condition or not condition.split.held_out_digits or not condition.has_subtasks:
+        raise si.InputError("this model holds out no digits, or has no Naked Singles.")
+    return condition
+
+
 def _subspaces(model: si.HookedSudokuTransformer, n: int, seed: int, across: bool) -> list[si.Site]:
     """Return the digit's subspace at the words, before each layer but the first.
 
     It is fitted on Naked Singles alone, or `across` tasks: from Naked into Hidden Singles.
     """
     hidden = si.hidden_singles(40 * n + 400, seed=seed, pool="train")
-    naked = hidden.as_naked_singles(condition_of(model).naked_layout)
+    naked = hidden.as_naked_singles(_condition(model).naked_layout)
     train, test = (
         si.make_counterfactuals("candidate", hidden if across else naked, size, donors=naked)
         for size in (12 * n, 8)
@@ -44,7 +49,8 @@ def _regained(
     model: si.HookedSudokuTransformer, sites: list[si.Site], twins: si.Twins, fresh: si.Twins
 ) -> dict[str, Any]:
     """Return the share of the gap that the best of these subspaces regains on fresh twins."""
-    naked, test = (naked_twins(model, each) for each in (twins, fresh))
+    form = _condition(model).naked_layout, _condition(model).naked_lines
+    naked, test = (each.as_naked_singles(*form) for each in (twins, fresh))
     search = si.patch_twins(model, naked, twins, sites)
     assert search.leakage is not None
     best = sites[int((search.effect - search.leakage)[0].mean(axis=1).argmax())]
@@ -62,14 +68,13 @@ def measure(
     model: si.HookedSudokuTransformer, out: Path, n: int = 32, seed: int = 0
 ) -> pd.DataFrame:
     """Return a row for each held-out digit. All choices are scored on fresh puzzles."""
-    if not model.provenance or not model.provenance.condition.split.held_out_digits:
-        raise si.InputError("this model holds out no digits.")
+    held_out = _condition(model).split.held_out_digits
     search, fresh = si.make_twins(n, seed=3 * seed + 1), si.make_twins(2 * n, seed=3 * seed + 2)
     subspaces = {
         name: _subspaces(model, n, 3 * seed, name == "across") for name in ("naked", "across")
     }
     rows = []
-    for digit in model.provenance.condition.split.held_out_digits:
+    for digit in held_out:
         twins, test = search.with_digit(digit), fresh.with_digit(digit)
         sizes = [3, 5, 7, 10, 15, MOST_EDGES, 30, 50, 100, 200, 500]
         edges = si.trace_edges(

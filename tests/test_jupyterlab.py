@@ -75,7 +75,17 @@ def test_a_live_notebook_draws_and_answers_clicks(lab, page):
     )
 
     before = page.inner_text(".si-explorer .left .summary")
-    page.click('.si-explorer .right [data-at="10"]')
+    page.click('.si-explorer .right [data-at="2"]')
     assert page.inner_text(".si-explorer .left .summary") != before
-    assert page.locator(".si-explorer .left .cell").count() == 36
+    assert page.locator(".si-explorer .left .chosen .cell").count() == 36
     page.click('.si-explorer .right [data-at="20"]')
+
+    menu = '.si-explorer [data-control="layer"]'
+    page.select_option(menu, "0")
+    page.focus(menu)
+    for layer in ("1", "2"):
+        page.keyboard.press("ArrowDown")
+        assert page.input_value(menu) == layer
+    assert "L2H" in page.inner_text(".si-explorer .right .chosen")
+    page.keyboard.press("Tab")
+    assert page.evaluate("document.activeElement.dataset.control") == "head"

@@ -79,9 +79,10 @@ def draw(found: pd.DataFrame) -> Figure:
         if name != "accuracy":
             axes.axvline(70 if name == "recovery" else 50, color=style.INK, ls=":", lw=1)
     labels = found["run"].str.replace("-?digits-|-seed", " ", regex=True).str.strip()
-    figure.axes[0].set_yticks(places, labels + ", digit " + found["digit"].astype(str), size=9)
-    figure.axes[0].invert_yaxis()
-    return figure
+    first = style.whole(figure).axes[0]
+    first.set_yticks(places, labels + ", digit " + found["digit"].astype(str), size=9)
+    first.invert_yaxis()
+    return style.whole(figure)
 
 
 def main() -> None:

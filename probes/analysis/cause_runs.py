@@ -116,7 +116,7 @@ def draw_curves(curves: dict[int, pd.DataFrame], final: "pd.Series[float]") -> F
     figure.supylabel("whole sequences, %", size=10)
     labels = "trained digits", "held-out digits"
     figure.legend(grid[0].lines, labels, loc="outside upper center", ncols=2, frameon=False)
-    return figure
+    return style.whole(figure)
 
 
 def main() -> None:

@@ -59,7 +59,7 @@ def panels(labels: list[str]) -> tuple[Figure, dict[str, Axes]]:
     first.scatter(
         [], [], 16, "white", edgecolors=style.INK, label=f"under {NEAR_PERFECT:g}% within"
     )
-    return figure, both
+    return style.whole(figure), both
 
 
 def figure_1(table: pd.DataFrame) -> Figure:

@@ -112,8 +112,8 @@ def _cause(report: Report, case: CaseRecord) -> list[Sentence]:
     is_localised, named = case["verdict"] == "localised", and_list(units)
     sure = f"{rate(share['value'], 0)} of {{}} (95% interval: {bounds(share)})."
     if token := case.get("wrong_token"):
-        parts = [describe_component(token["components"][0]), *units[1:]]
-        changed = describe_role(token["changed"][0]) if token["changed"] else "one word"
+        parts = [describe_component(token["components"][0])] if len(units) == 1 else units
+        changed = and_list(list(map(describe_role, token["changed"]))) or "its prompt"
         way = "comes through" if is_localised else "comes partly through"
         return [
             (1, f"Replies most often first go wrong at {describe_role(token['role'])}."),
@@ -121,7 +121,8 @@ def _cause(report: Report, case: CaseRecord) -> list[Sentence]:
             (0, "" if is_localised else "The cause is distributed."),
             (
                 0,
-                f"On fresh puzzles, patching that into a trained problem, which differs in "
+                f"On fresh puzzles, patching {'it' if len(units) == 1 else 'them'} into a trained "
+                f"problem, which differs in "
                 f"{changed}, reproduces " + sure.format("the error"),
             ),
         ]

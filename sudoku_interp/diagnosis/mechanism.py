@@ -87,7 +87,7 @@ def between_tasks(
     }
     marks = roles.cell_roles(example.blocked, example.line)[0]
     return {
-        "head": site and site.unit,
+        "head": site.unit if site else None,
         "role": site.role if site else "readout",
         "n": len(twins),
         "prompts": [
@@ -110,7 +110,7 @@ def between_problems(model: HookedSudokuTransformer, chosen: Components, pairs: 
         to_words(tokens[N_CELLS:])[HIDDEN_SINGLE.position(f"goal_{k}")] for k in ("row", "column")
     )
     return {
-        "head": site and site.unit,
+        "head": site.unit if site else None,
         "role": site.role if site else writing_role(pairs),
         "n": len(pairs),
         "prompts": [

@@ -80,7 +80,7 @@ class WrongToken(TypedDict):
 
     role: str
     n: int
-    #: The words that the model wrote there, and the roles in which pairs differ. Commonest first.
+    #: The words that the model wrote there, and the roles in which most pairs differ.
     written: dict[str, int]
     changed: list[str]
     #: The wrong token's lead over the trained problem's own, in the donor minus in the recipient.

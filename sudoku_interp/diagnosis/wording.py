@@ -116,4 +116,4 @@ def in_words(text: str, is_label: bool = False) -> str:
             return describe_role(match[0])
         return (f"line {line} " if line else "") + _LABELS.get(name, name.replace("_", " "))
 
-    return re.sub(r"\b(?:line(\d)\.)?([a-z_]+)\b", words, text)
+    return re.sub(r"\b(?:line(\d)\.)?(?!candidate digit)([a-z_]+)\b", words, text)

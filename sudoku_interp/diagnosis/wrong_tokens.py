@@ -106,12 +106,13 @@ def confirm_carriers(
     shares = [share_of_gap(each, gap, puzzles) for each in effects]
     random = _effects(model, pairs, random_sets(chosen, pool, rng)).mean(axis=1)
     writes = patch(model, pairs, [chosen], metric=_writes_the_donors_token)
+    changed = _changed_roles(pairs).most_common()
     written = pairs.reversed().tokens()[:, pairs.readout[0] + 1]
     return {
         "role": role,
         "n": len(pairs),
         "written": dict(Counter(to_words(written, model.cfg.new_words)).most_common()),
-        "changed": [name for name, _ in _changed_roles(pairs).most_common() if name != EARLIER],
+        "changed": [name for name, count in changed if name != EARLIER and 2 * count >= len(pairs)],
         "gap": as_estimate(mean_interval(gap, puzzles)),
         "components": as_components(chosen, shares[1:]),
         "recovery": shares[0],

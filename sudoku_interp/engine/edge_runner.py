@@ -50,8 +50,8 @@ class EdgeRun:
             for a, b in zip(own, theirs, strict=True)
         ]
         # Cells see no text. So if both sides have the same grids, only the text needs computing.
-        grids = (side.tokens(model.cfg.new_words)[:, :N_CELLS] for side in (pairs, donors.pairs))
-        start = N_CELLS if np.array_equal(*grids) and not model.cfg.grid_sees_prompt else 0
+        grid, other = (p.tokens(model.cfg.new_words)[:, :N_CELLS] for p in (pairs, donors.pairs))
+        start = N_CELLS if np.array_equal(grid, other) and not model.cfg.grid_sees_prompt else 0
         self.own, self.donor = ([x[:, start:].contiguous() for x in side] for side in (own, donor))
         self._cells = [x[:, :start].clone() for x in keys_and_values]
         #: If so, a sender that reads only the donor's activations gives the donor's output.
@@ -122,7 +122,7 @@ class EdgeRun:
         """Return the logits of the circuit, with every other edge carrying the donor's output."""
         graph, device = self.graph, self.model.device
         mask = graph.connected(mask, from_embeddings=self.same_layout)
-        is_read = mask.any(axis=(0, 1))
+        is_read = np.asarray(mask.any(axis=(0, 1)))
         changes: dict[int, tuple[np.ndarray, Changes]] = {}
         for stage, (rows, columns) in enumerate(zip(graph.received, graph.sent, strict=True)):
             if not len(senders := np.flatnonzero(is_read[columns])):

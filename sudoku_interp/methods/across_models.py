@@ -61,7 +61,8 @@ class ModelsResult(Result):
         for name in keys:
             check_choice("column", name, own)
         keys = [name for name in keys if own[name].nunique(dropna=False) > 1]
-        long = frame[["model", "update", *keys]].join(frame[ys].stack().rename("_y").reset_index(1))
+        values = pd.Series(frame[ys].stack(), name="_y").reset_index(1)
+        long = frame[["model", "update", *keys]].join(values)
         parts = [*keys, *["level_1"] * (len(ys) > 1 or not keys)]
         long["_line"] = [", ".join(map(str, row)) for row in long[parts].to_numpy(dtype=object)]
         means = long.groupby(["_line", "model", "update"], sort=False)["_y"].mean().reset_index()

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int, UInt8
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -15,6 +14,7 @@ from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError, check_type, listed
 from sudoku_interp.methods.explorer_page import explorer_html, explorer_page
 from sudoku_interp.methods.explorer_views import (
+    ExplorerData,
     View,
     head_that_matters,
     own_naked_singles,
@@ -35,31 +35,8 @@ Models = (
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Exploration(Result):
+class Exploration(ExplorerData, Result):
     """In a notebook this is the explorer. It needs no kernel and no network."""
-
-    names: list[str]
-    #: Each model's numbers of layers and heads, and its held-out digits.
-    sizes: list[list[int]]
-    held_out_digits: list[list[int]]
-    roles: list[str]
-    #: The goal cell's index in reading order, or -1.
-    goal: int
-    grids: Int[np.ndarray, "digit 36"]
-    truths: Int[np.ndarray, "digit text"]
-    #: Greedy replies, cut to the length of the right text.
-    replies: Int[np.ndarray, "model digit text"]
-    #: Attention while reading the model's own reply, with zeros for heads that a model lacks.
-    attention: UInt8[np.ndarray, "model digit layer head text key"]
-    #: The same for each model's Naked Singles. A model that has none has no roles.
-    naked_roles: list[list[str]] | None = None
-    naked_truths: Any = None
-    naked_replies: Any = None
-    naked_attention: Any = None
-    #: The same under each model's patch, whose sites are given by layer, head and name.
-    patches: list[list[dict[str, Any]]] | None = None
-    patched_replies: Any = None
-    patched_attention: Any = None
 
     def to_frame(self) -> pd.DataFrame:
         """Each model's reply for each candidate digit."""
@@ -115,6 +92,11 @@ def _stacked(arrays: Sequence[np.ndarray | None]) -> Any:
     return stack
 
 
+def _name(site: Site) -> str:
+    part = {"z": "output", "mlp_out": "output", "pattern": "attention"}.get(site.kind, site.kind)
+    return f"{site.unit}'s {part}"
+
+
 def explore(
     models: Models, problem: Problem, *, patch: Site | Sequence[Site] | None = None
 ) -> Exploration:
@@ -140,7 +122,7 @@ def explore(
         naked = own_naked_singles(model, rotations)
         sites = given if given is not None else head_that_matters(model) if naked else []
         subtasks.append(naked)
-        patches.append([{"layer": s.layer, "head": s.head, "unit": s.unit} for s in sites])
+        patches.append([{"layer": s.layer, "head": s.head, "name": _name(s)} for s in sites])
         views.append(
             {
                 "": plain_view(model, rotations),
@@ -161,6 +143,7 @@ def explore(
         goal=int(one.goals[0]),
         grids=rotations.grids,
         truths=rotations.text,
+        digit=int(one.digits[0]),
         naked_roles=[list(naked.format.roles) if naked else [] for naked in subtasks],
         naked_truths=_stacked([naked.text if naked else None for naked in subtasks]),
         patches=patches,

@@ -140,14 +140,14 @@ class EdgeResult(Result):
         """Draw faithfulness against the number of edges, beside random circuits."""
         axes, curve = style.one_panel(4.6, 3.4, ax), self.curve
         axes.plot(
-            "edges", "faithfulness", "o-", data=curve, color=style.TRAINED, label="best edges"
+            curve["edges"], curve["faithfulness"], "o-", color=style.TRAINED, label="best edges"
         )
         axes.fill_between(
             curve["edges"], curve["low"], curve["high"], color=style.TRAINED, alpha=0.2
         )
         if "random" in curve:
             axes.plot(
-                "edges", "random", "s:", data=curve, color=style.INK, ms=4, label="random edges"
+                curve["edges"], curve["random"], "s:", color=style.INK, ms=4, label="random edges"
             )
         axes.axhline(1, color=style.FAINT, lw=1, zorder=0)
         axes.set_xscale("symlog", linthresh=1, linscale=0.3)

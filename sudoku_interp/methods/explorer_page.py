@@ -1,21 +1,16 @@
 """An exploration as HTML, with its data, style and script inside."""
 
-from __future__ import annotations
-
 import base64
 import html
 import json
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from sudoku_interp.methods.explorer_views import LEVELS
+from sudoku_interp.methods.explorer_views import LEVELS, ExplorerData
 from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS, PEERS, SIZE
 from sudoku_interp.tasks.vocabulary import NUMERAL, to_words
-
-if TYPE_CHECKING:
-    from sudoku_interp.methods.attention_explorer import Exploration
 
 _LINE_OPENERS = ("goal_word", "house_word", "digit_word", "question", "solution_word")
 
@@ -52,7 +47,7 @@ def _view(
     }
 
 
-def _model(found: Exploration, index: int) -> dict[str, Any]:
+def _model(found: ExplorerData, index: int) -> dict[str, Any]:
     (layers, heads), grids, roles = found.sizes[index], found.grids, found.roles
     own = np.s_[index, :, :layers, :heads]
     views = {"asked": _view(grids, roles, found.truths, found.replies[index], found.attention[own])}
@@ -64,18 +59,21 @@ def _model(found: Exploration, index: int) -> dict[str, Any]:
         reply = found.patched_replies[index]
         views["patched"] = _view(grids, roles, found.truths, reply, found.patched_attention[own])
     held_out, wrong = found.held_out_digits[index], found.replies[index] != found.truths
-    failing = max(held_out or DIGITS, key=lambda digit: wrong[digit - 1].any())
+    failing = max(held_out or DIGITS, key=lambda d: (wrong[d - 1].any(), d == found.digit))
     others = [digit for digit in DIGITS if digit != failing and digit not in held_out]
     working = min(others, key=lambda digit: wrong[digit - 1].any())
     marks = views["asked"]["replies"][working - 1]["marks"]
     readouts = [at for at, role in enumerate(roles) if role.endswith("readout")]
     blocked = [at for at in readouts if (marks[at] or {}).get("blockers")]
     token = [*(np.flatnonzero(wrong[failing - 1]) - 1), *blocked, *readouts, len(marks) - 3][0]
+    seen = found.attention[own][working - 1].astype(float)
+    if patch and token in blocked:
+        # The head to watch is the one whose attention the patch brings back.
+        seen = found.patched_attention[own][failing - 1] - found.attention[own][failing - 1] * 1.0
+        blocked = [token]
     on_blockers = np.zeros((layers, heads))
     for at in blocked:
-        on_blockers += found.attention[own][working - 1, :, :, at][..., marks[at]["blockers"]].sum(
-            -1
-        )
+        on_blockers += seen[:, :, at, marks[at]["blockers"]].sum(axis=-1)
     finder = list(divmod(int(on_blockers.argmax()), heads)) if blocked else None
     patched = [[site["layer"], site["head"]] for site in patch if site["head"] is not None]
     layer, head = [*patched, finder or [layers - 1, -1]][0]
@@ -85,7 +83,7 @@ def _model(found: Exploration, index: int) -> dict[str, Any]:
         "heads": heads,
         "heldOut": held_out,
         "views": views,
-        "patch": " and ".join(dict.fromkeys(site["unit"] for site in patch)),
+        "patch": " and ".join(dict.fromkeys(site["name"] for site in patch)),
         "finder": finder,
         "opening": {
             **{"layer": layer, "head": head, "role": roles[token], "right": failing},
@@ -94,7 +92,7 @@ def _model(found: Exploration, index: int) -> dict[str, Any]:
     }
 
 
-def explorer_html(found: Exploration) -> str:
+def explorer_html(found: ExplorerData) -> str:
     data = {
         "models": [_model(found, index) for index in range(len(found.names))],
         "goal": found.goal,
@@ -111,7 +109,7 @@ def explorer_html(found: Exploration) -> str:
     )
 
 
-def explorer_page(found: Exploration) -> str:
+def explorer_page(found: ExplorerData) -> str:
     return (
         '<!doctype html><html lang="en" style="color-scheme: light dark"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -1,8 +1,8 @@
 """What the explorer shows of one model: a problem, its Naked Single, and the problem patched."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +36,36 @@ class View(NamedTuple):
 
     replies: Int[np.ndarray, "digit text"]
     attention: UInt8[np.ndarray, "digit layer head text key"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ExplorerData:
+    """The views of several models, as an exploration stores them."""
+
+    names: list[str]
+    #: Each model's numbers of layers and heads, and its held-out digits.
+    sizes: list[list[int]]
+    held_out_digits: list[list[int]]
+    roles: list[str]
+    #: The goal cell's index in reading order, or -1.
+    goal: int
+    grids: Int[np.ndarray, "digit 36"]
+    truths: Int[np.ndarray, "digit text"]
+    #: Greedy replies, cut to the length of the right text.
+    replies: Int[np.ndarray, "model digit text"]
+    #: Attention while reading the model's own reply, with zeros for heads that a model lacks.
+    attention: UInt8[np.ndarray, "model digit layer head text key"]
+    #: The digit of the problem as it was given.
+    digit: int | None = None
+    #: The same for each model's Naked Singles. A model that has none has no roles.
+    naked_roles: list[list[str]] | None = None
+    naked_truths: Any = None
+    naked_replies: Any = None
+    naked_attention: Any = None
+    #: The same under each model's patch, whose sites are given by layer, head and name.
+    patches: list[list[dict[str, Any]]] | None = None
+    patched_replies: Any = None
+    patched_attention: Any = None
 
 
 def _patterns(model: HookedSudokuTransformer) -> list[str]:

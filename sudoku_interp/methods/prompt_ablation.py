@@ -117,6 +117,6 @@ def plot_contexts(result: ContextResult, ax: Axes | None = None) -> Figure:
         style.heat_map(axes, means[:, index], rows, result.words, **colours)
         style.write_numbers(axes, means[:, index], limit, 1)
         axes.set_title(titles[result.places[index]], size=10)
-    figure.axes[0].set_ylabel("digit (* held out)")
+        axes.set_ylabel("" if index else "digit (* held out)")
     figure.suptitle("Twin difference in logits, by what becomes of the task words", size=11)
     return style.whole(figure)

@@ -82,7 +82,7 @@ class Features(Result):
     def site(self, feature: int, role: str | None = None) -> Site:
         """Return one feature as a site. Changing it leaves the reconstruction's error in place."""
         feature = check_int("feature", feature, 0, len(self.W_dec) - 1)
-        where = self.trained_on | ({"role": role} if role else {})
+        where: dict[str, Any] = self.trained_on | ({"role": role} if role else {})
         return Site(**where, feature=feature, autoencoder=self)
 
     def reconstruct(self) -> Intervention:
@@ -198,7 +198,7 @@ def train_features(
     unmeasured: Any = dict.fromkeys(("frequency", "strength", "variance_explained", "margins"))
     pairs = Subjects.of(test).pairs
     trained, untrained = (
-        Features(site.fields(), k, **weights, **unmeasured, puzzles=pairs.puzzles)
+        Features(site.fields(), k, **(unmeasured | weights), puzzles=pairs.puzzles)
         for weights in found
     )
     versions = trained.reconstruct(), untrained.reconstruct(), Replace(site, data.mean(dim=0))

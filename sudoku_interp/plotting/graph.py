@@ -27,7 +27,7 @@ def _stage(node: str) -> float:
 
 def _places(nodes: set[str]) -> dict[str, tuple[float, float]]:
     """Heads stand side by side on the left, and MLPs on the right, out of their arrows' way."""
-    places = {}
+    places: dict[str, tuple[float, float]] = {}
     for height, stage in enumerate(sorted(set(map(_stage, nodes)))):
         row = sorted((n for n in nodes if _stage(n) == stage), key=lambda n: (len(n), n))
         for index, node in enumerate(row):

@@ -202,7 +202,7 @@ class SweepFile:
         for seed, name, (changes, varied) in product(*axes):
             condition, recipe = _changed(get_condition(_text("a condition", name)), base, changes)
             steps, pool = block.get("steps"), block.get("pool", "test")
-            run = condition, recipe, seed, precision or "float32", steps, pool
+            run: tuple[Any, ...] = condition, recipe, seed, precision or "float32", steps, pool
             settings = Settings(*run, data_seed=changes.get("data_seed"))
             yield Job(
                 _name(block, f"{name}-seed{seed}", varied),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 from jaxtyping import Int
@@ -19,14 +20,12 @@ from sudoku_interp.tasks.twins import NoTwinsError
 
 
 def _variations(problems: Problems, role: str) -> Iterator[Problems]:
-    """Yield the problems with one word of the prompt changed, and with their digits rotated."""
+    """Yield the problems with another house, goal row, goal column, digit or task."""
     form, grids, digits = problems.format, problems.grids, problems.digits
-    goals, houses = problems.goals, problems.houses
-    for value in range(SIZE):
+    goals = problems.goals
+    for house, value in product(range(len(HOUSES)), range(SIZE)):
         for goal in (SIZE * value + COLUMN_OF[goals], SIZE * ROW_OF[goals] + value):
-            yield Problems.about_goals(form, grids, digits, goal, houses)
-    for house in range(len(HOUSES)):
-        yield Problems.about_goals(form, grids, digits, goals, np.full_like(houses, house))
+            yield Problems.about_goals(form, grids, digits, goal, np.full(len(goals), house))
     for digit in DIGITS:
         yield replace(problems, digits=np.full_like(digits, digit))
         yield problems.with_digit(digit)
@@ -45,10 +44,11 @@ def make_minimal_pairs(
     """Return each Hidden Single as a donor, with the nearest problem that differs at `role`.
 
     `role` is a token of the reply, such as "line1.row", "line2.readout" (the column number),
-    "question" or "solution". The recipient lies in `scope`, and has one word of the prompt changed,
-    or else its digits rotated. Problems with no such neighbour are left out. `written` gives each
-    donor another token id at `role`, such as a model's mistake. The pairs are read just before that
-    token, so patch them with `metric=token_difference`.
+    "question" or "solution". The recipient lies in `scope`. It has one word of the prompt changed
+    (or its digits rotated) where that is enough, and otherwise its house and one of its goal's
+    numbers. Problems with no such neighbour are left out. `written` gives each donor another token
+    id at `role`, such as a model's mistake. The pairs are read just before that token, so
+    patch them with `metric=token_difference`.
     """
     problems, rng = Problems.of(problems), make_rng(seed)
     form, each = problems.format, np.arange(len(problems))
@@ -69,11 +69,13 @@ def make_minimal_pairs(
         & rules.candidates(other.grids)[each, other.goals, other.digits - 1]
         for other in others
     ]
-    distance = (tokens[..., :at] != donors[:, :at]).sum(axis=-1)
+    # A changed word of the prompt counts for more than all the cells and lines that follow from it.
+    prompt = range(N_CELLS, N_CELLS + form.position("candidate") + 1)
+    distance = (tokens[..., :at] != donors[:, :at]) @ np.where(np.isin(range(at), prompt), at, 1)
     is_usable &= distance > 0
     nearest = np.where(is_usable, distance + rng.random(distance.shape), np.inf).argmin(axis=0)
     if not (found := is_usable.any(axis=0)).any():
-        raise NoTwinsError(f"no change of one word gives these problems another token at {role}.")
+        raise NoTwinsError(f"no nearby problem has another token at {role}.")
     roles: dict[str, int | list[int]] = {
         name: N_CELLS + index for index, name in enumerate(form.roles[: at - N_CELLS])
     }

@@ -98,6 +98,19 @@ def test_localise_takes_the_seed_that_fails_most(run, tmp_path):
     assert "--overwrite" in run("localise", "--out", folder, status=2).err
 
 
+@pytest.mark.slow
+def test_localise_prints_the_headline_and_a_table_unless_verbose(run, tmp_path):
+    si.planted_model().save(path := tmp_path / "planted.safetensors")
+    short, long = (run("localise", path, "--twins", 2, *flag).out for flag in ([], ["--verbose"]))
+    headline, table, where = short.split("\n\n")
+    stored = json.loads(next(tmp_path.glob("reports/*/report.json")).read_text())
+    assert headline.split() == stored["headline"].split()
+    assert [row.split()[3:5] for row in table.splitlines()[2:]] == [["localised", "L0H0"]] * 2
+    assert "report.html" in where
+    assert long.startswith(headline)
+    assert "Circuit:" in long
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -1,3 +1,4 @@
+import html
 import json
 import re
 from dataclasses import replace
@@ -10,9 +11,9 @@ import sudoku_interp as si
 from sudoku_interp import Grid, InputError, Site
 from sudoku_interp.diagnosis.cases import Case
 from sudoku_interp.diagnosis.components import random_sets
-from sudoku_interp.diagnosis.finding import describe_component, rate
 from sudoku_interp.diagnosis.mistakes import first_mistakes
 from sudoku_interp.diagnosis.sources import make_sources
+from sudoku_interp.diagnosis.wording import describe_component, in_words, rate
 from sudoku_interp.storage.shipped import most_failing
 
 
@@ -46,7 +47,10 @@ def test_it_weighs_hypotheses_traces_a_circuit_and_tries_an_edit(diagnosis):
     rows = report["cases"][0]["hypotheses"]
     assert [row["hypothesis"] for row in rows] == ["addressing", "transport", "matching", "context"]
     assert report["circuit"]["faithfulness"]["value"] > 0.3
-    assert all(step["name"] in page for step in report["circuit"]["steps"])
+    assert all(
+        html.escape(in_words(step["name"])).replace("&#x27;", "&#39;") in page
+        for step in report["circuit"]["steps"]
+    )
     assert all(f"\n{part}" in diagnosis.finding for part in ("Cause, digit", "Circuit:", "Edit:"))
     before, after = (
         scores["held_out"] for scores in (report["accuracy"], report["edit"]["accuracy"])
@@ -74,7 +78,8 @@ def test_a_model_that_generalises_gets_no_failure():
     best = max(digits, key=lambda m: m.provenance.scores["held_out"]["whole_sequence"])
     found = si.localise(load(best), n_twins=3)
     assert found.verdict == "no failure"
-    assert not re.search(r"L\dH\d", found.finding)
+    assert not re.search(r"L\dH\d", found.headline + found.finding)
+    assert "No failure was found" in found.headline
 
 
 def test_the_report_saves_loads_and_needs_no_network(tmp_path, diagnosis):
@@ -86,11 +91,12 @@ def test_the_report_saves_loads_and_needs_no_network(tmp_path, diagnosis):
     )
     assert "<script>alert" not in page
     assert "&lt;script&gt;alert" in page
-    assert page.count("data:image/png") >= 9
+    assert page.count("data:image/png") >= 8
     assert not re.search(
         r"""(src|href)=["']?(https?:)?//""", re.sub(r"(?s)<script.*</script>", "", page)
     )
-    assert stored["format_version"] == 2
+    assert stored["format_version"] == 3
+    assert stored["headline"] == diagnosis.headline
     assert si.Diagnosis.load(tmp_path).report["cases"] == diagnosis.report["cases"]
     with pytest.raises(InputError, match="already holds a report"):
         diagnosis.save(tmp_path)
@@ -114,7 +120,8 @@ def test_it_runs_what_applies_to_any_condition(tmp_path, name):
     assert {"accuracy", "figure-2", "rotation"} <= set(found.results)
     assert any(key.startswith("patching") for key in found.results) == condition.has_subtasks
     assert ("never trained on Naked Singles" in found.finding) != condition.has_subtasks
-    assert "Digit rotation" in found.to_html()
+    assert "Each head ablated" in found.to_html()
+    assert "has not learned" in found.headline
 
 
 @pytest.mark.slow
@@ -179,6 +186,7 @@ def test_the_rule_for_failing(held_out, n, naked, falls, fails):
     [
         ("line2.row_word", "box", "a fixed word"),
         ("solution", "3", "the final answer"),
+        ("question", "is_filled", "the question word"),
         ("line3.readout", "no", "a line's row or column number"),
     ],
 )

@@ -33,6 +33,17 @@ def test_bad_arguments_are_refused(model):
         si.explore(model, si.hidden_singles(2))
 
 
+def test_the_patch_is_the_planted_head_and_it_mends_the_replies(exploration):
+    assert exploration.patches == [[{"layer": 0, "head": 0, "name": "L0H0's output"}], []]
+    assert (exploration.patched_replies[0] == exploration.truths).all()
+    assert (exploration.naked_replies[0] == exploration.naked_truths[0]).all()
+    idle = si.explore(si.planted_model(), TWIN, patch=si.Site("z", 0, "readout", 1))
+    assert (idle.patched_replies == idle.replies).all()
+    assert si.explore(si.planted_model(None), TWIN).patches == [[]]
+    with pytest.raises(si.InputError, match="a patch needs a Hidden Single"):
+        si.explore(si.planted_model(), si.NakedSingle(GRID, 3, [(1, 2)]), patch=si.Site("z", 0))
+
+
 def weight(page, selector):
     return float(page.get_attribute(selector, "data-weight"))
 
@@ -42,18 +53,38 @@ def test_clicks_change_what_is_drawn(exploration, page, tmp_path):
     exploration.save_html(tmp_path / "page.html")
     page.goto((tmp_path / "page.html").as_uri())
     assert page.locator(".left .wrong").count() == 0 < page.locator(".right .wrong").count()
+    page.select_option('[data-control="leftTask"]', "0")
+    page.select_option('[data-control="left"]', "1")
     page.click('.left [data-at="20"]')
     page.select_option('[data-control="layer"]', "1")
     page.select_option('[data-control="head"]', "0")
-    assert (weight(page, ".left .blocker"), weight(page, ".right .blocker")) == (1, 0)
+    left, right = (f".{side} .chosen .blocker" for side in ("left", "right"))
+    assert (weight(page, left), weight(page, right)) == (1, 0)
     page.select_option('[data-control="right"]', "6")
-    assert (weight(page, ".right .blocker"), page.inner_text(".right .blocker")) == (1, "6")
+    assert (weight(page, right), page.inner_text(right)) == (1, "6")
     page.select_option('[data-control="head"]', "1")
-    assert weight(page, ".left .queried") == 1
+    assert weight(page, ".left .chosen .queried") == 1
     page.select_option('[data-control="head"]', "5")
     page.select_option('[data-control="model"]', label=ODD_NAME)
     assert page.locator(".left .wrong").count() > 0
     assert page.locator("img").count() == 0
+
+
+@pytest.mark.slow
+def test_it_opens_on_the_fault_and_the_switch_brings_attention_back(exploration, page, tmp_path):
+    exploration.save_html(tmp_path / "page.html")
+    page.goto((tmp_path / "page.html").as_uri())
+    chosen = [page.input_value(f'[data-control="{k}"]') for k in ("layer", "head", "leftTask")]
+    assert chosen == ["0", "0", "1"]
+    assert "100% to the prompt's digit" in page.inner_text(".left .summary")
+    assert page.inner_text(".left .chosen .rows").split() == list("123456")
+    assert "L1H0" in page.inner_text(".right .finder")
+    blocker = ".right .finder .blocker"
+    assert (weight(page, blocker), page.inner_text(".right .heading b")) == (0, "✗ wrong")
+    page.focus('[data-control="patched"]')
+    page.keyboard.press("Space")
+    assert weight(page, blocker) >= 0.5
+    assert page.inner_text(".right .heading b") == "✓ right, patched"
 
 
 @pytest.mark.slow
@@ -69,7 +100,7 @@ def test_clicks_change_what_is_drawn(exploration, page, tmp_path):
 def test_every_format_is_drawn(trained, page, tmp_path, problem):
     si.explore(trained, problem).save_html(tmp_path / "page.html")
     page.goto((tmp_path / "page.html").as_uri())
-    assert page.locator(".left .cell").count() == 36
+    assert page.locator(".left .chosen .cell").count() == 36
     assert page.locator(".left .token").count() == len(problem.roles)
 
 
@@ -83,8 +114,14 @@ def report(trained, tmp_path_factory):
 @pytest.mark.slow
 def test_the_report_draws_its_pictures_and_widgets(report, page):
     page.goto(report.as_uri())
+    page.evaluate("document.querySelectorAll('details').forEach((fold) => (fold.open = true))")
     page.wait_for_selector("canvas")
     assert page.evaluate("[...document.images].filter((i) => i.naturalWidth > 100).length") >= 5
     before = page.inner_text(".left .summary")
     page.click('.right [data-at="10"]')
     assert before != page.inner_text(".left .summary")
+    page.set_viewport_size({"width": 400, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") == 400
+    assert page.evaluate(
+        "[...document.querySelectorAll('nav a')].every((a) => document.querySelector(a.hash))"
+    )

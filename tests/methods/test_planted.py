@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import sudoku_interp as si
+from sudoku_interp.diagnosis.wording import HYPOTHESES
 
 DIGIT_HEAD, ROW_HEAD = si.Site("z", 0, "readout", 0), si.Site("z", 0, "readout", 1)
 BLOCKER_HEAD, DECIDER = si.Site("z", 1, "readout", 0), si.Site("mlp_out", 1, "readout")
@@ -122,3 +123,15 @@ def test_localise_names_the_faulty_head_and_clears_the_sound_model(faulty, sound
     for case in diagnosis.report["cases"]:
         assert [(c["layer"], c["head"]) for c in case["repair"]["components"]] == [(0, 0)]
     assert si.localise(sound, n_twins=2).verdict == "no failure"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["addressing", "transport", "matching", "context"])
+def test_localise_names_each_planted_fault_and_no_other(fault):
+    diagnosis = si.localise(si.planted_model(fault, device="cpu"), n_twins=4)
+    for case in diagnosis.report["cases"]:
+        verdicts = {row["hypothesis"]: row["verdict"] for row in case["hypotheses"]}
+        assert [name for name in verdicts if verdicts[name] == "supported"] == [fault]
+    said = {name for name, words in HYPOTHESES.items() if words[1:] in diagnosis.headline}
+    assert said == {fault} - {"addressing"}
+    assert ("looks most at word 0, <SOS>" in diagnosis.headline) == (fault == "addressing")

@@ -215,7 +215,16 @@ def test_a_version_2_report_opens_with_its_hypotheses_circuit_and_edit():
     diagnosis = si.Diagnosis.load(STORED.parent / "version-2" / "report")
     assert len(diagnosis.results["hypotheses-digit-5"].to_frame()) == 4
     page = diagnosis.to_html()
-    assert all(title in page for title in ("Hypotheses", "The circuit", "An edit of the weights"))
+    assert all(title in page for title in ("Addressing", "The circuit", "The edit"))
+    assert "headline" not in diagnosis.report
+    assert "L0H7" in diagnosis.headline
+
+
+def test_a_version_3_report_opens_with_its_headline_mechanism_and_explorer():
+    diagnosis = si.Diagnosis.load(STORED.parent / "version-3" / "report")
+    assert diagnosis.headline == diagnosis.report["headline"]
+    assert diagnosis.results["explorer"].patches[0][0]["layer"] == 0
+    assert all(part in diagnosis.to_html() for part in ('id="mechanism"', "si-explorer"))
 
 
 def test_a_version_1_report_opens_with_every_kind_of_result():

@@ -1,8 +1,10 @@
 """Do a Hidden Single and a Naked Single carry the digit in the same subspace?"""
 
+import argparse
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
-from common import Experiment
 
 import sudoku_interp as si
 
@@ -14,7 +16,8 @@ PREDICTIONS = {
     "transfer": "So does the interchange accuracy of the Naked Single's subspace on held-out "
     "Hidden Singles.",
 }
-SITE = si.Site("resid_pre", 1, "text")
+SITE, PAIRS = si.Site("resid_pre", 1, "text"), 320
+OUT = Path(__file__).parent.parent / "results" / "digit-subspaces"
 
 
 def measure(model: si.HookedSudokuTransformer, n: int, seed: int) -> pd.DataFrame:
@@ -85,15 +88,20 @@ def correlations(table: pd.DataFrame, resamples: int = 2000) -> pd.DataFrame:
 
 
 def main() -> None:
-    run = Experiment("digit_subspaces", __doc__, 320)
-    run.args.models = run.args.models or [str(each.path) for each in si.shipped_models()]
-    for _, model, condition in run.models():
-        if model.provenance and condition.split.held_out_digits and condition.has_subtasks:
-            labels = {"recipe": model.provenance.recipe["name"], "seed": model.provenance.seed}
-            run.record(measure(model, run.n, run.seed), condition=condition.name, **labels)
-    run.finish(f"Table: {run.table}")
-    found = correlations(pd.concat(run.frames, ignore_index=True))
-    found.to_csv(run.args.out / "correlations.csv", index_label="measure", float_format="%.3g")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=OUT, help="the output folder")
+    out, tables = parser.parse_args().out, []
+    for shipped in si.shipped_models():
+        condition, seed = shipped.provenance.condition, shipped.provenance.seed
+        if condition.split.held_out_digits and condition.has_subtasks:
+            model = si.HookedSudokuTransformer.from_pretrained(shipped.path)
+            labels = {"condition": [condition.name], "recipe": [shipped.recipe], "seed": [seed]}
+            tables.append(pd.DataFrame(labels).join(measure(model, PAIRS, seed=0)))
+    out.mkdir(parents=True, exist_ok=True)
+    table = pd.concat(tables, ignore_index=True)
+    table.to_csv(out / "digit_subspaces.csv", index=False, float_format="%.4g")
+    found = correlations(table)
+    found.to_csv(out / "correlations.csv", index_label="measure", float_format="%.3g")
     print(found.round(2))
 
 

@@ -17,7 +17,7 @@ PREDICTIONS = {
     "early": "From update 1,000 on, the held-out twin difference ranks the runs as they end "
     "(Spearman's correlation is 0.7 or more).",
 }
-RESULTS = Path(__file__).parent / "results" / "fates"
+RESULTS = Path(__file__).parent.parent / "results" / "fates"
 SEEDS = ["seed", "data_seed"]
 TWINS, SHIPPED = 64, 10
 #: The study's best and worst seeds, which were picked before they were trained again.
@@ -30,7 +30,7 @@ def final_scores(folder: Path) -> pd.DataFrame:
     for path in sorted(folder.glob("*.json")):
         record = json.loads(path.read_text())
         table = pd.DataFrame(record["columns"]).set_index(["set", "part"])
-        held_out = table.loc["held_out", "all"]
+        held_out = table.to_dict("index")["held_out", "all"]
         rows.append(
             {name: record["labels"][name] for name in SEEDS}
             | {"run": path.stem, "updates": held_out["updates"]}
@@ -99,7 +99,7 @@ def main() -> None:
         if ships and run["seed"] == run["data_seed"] and run["seed"] in SHIPPED_SEEDS:
             ship(folder, run["seed"])
     print(runs.drop(columns="run").to_string(index=False))
-    if runs[SEEDS].nunique().min() > 1:
+    if len(runs) >= len(SHIPPED_SEEDS) ** 2:
         summary = {
             "runs": runs.drop(columns="run").to_dict("records"),
             "repeats": final_scores(RESULTS / "repeats").drop(columns="run").to_dict("records"),
