@@ -202,8 +202,12 @@ class SweepFile:
         for seed, name, (changes, varied) in product(*axes):
             condition, recipe = _changed(get_condition(_text("a condition", name)), base, changes)
             steps, pool = block.get("steps"), block.get("pool", "test")
-            run: tuple[Any, ...] = condition, recipe, seed, precision or "float32", steps, pool
-            settings = Settings(*run, data_seed=changes.get("data_seed"))
+            run: dict[str, Any] = {
+                "precision": precision or "float32",
+                "steps": steps,
+                "pool": pool,
+            }
+            settings = Settings(condition, recipe, seed, **run, data_seed=changes.get("data_seed"))
             yield Job(
                 _name(block, f"{name}-seed{seed}", varied),
                 "train",
