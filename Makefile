@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 GPU_PYTHON ?= python3.12
 GPU_VENV ?= .venv-gpu
 
-.PHONY: demo notebooks check-install test test-all lint bench bench-quick setup gpu-pack gpu-collect gpu-rehearsal
+.PHONY: reference demo notebooks check-install test test-all lint bench bench-quick setup gpu-pack gpu-collect gpu-rehearsal
 
 demo: $(READY)
 	$(BIN)/sudoku-interp localise
@@ -17,6 +17,9 @@ test: $(READY)
 test-all: $(VENV)/.extras
 	$(BIN)/pytest
 	$(MAKE) check-install
+
+reference: $(READY)
+	$(BIN)/python docs/reference.py
 
 check-install: $(READY)
 	$(BIN)/python tests/check_install.py

@@ -25,6 +25,23 @@ def test_every_public_name_loads():
     assert not hasattr(si, "Nothing")
 
 
+def test_the_reference_is_up_to_date():
+    page = runpy.run_path(str(ROOT / "docs/reference.py"))["page"]()
+    assert page == (ROOT / "docs/reference.md").read_text("utf-8"), "run make reference"
+    assert not [name for name in si.__all__ if f"\n{name}(" in page], "these lack a docstring"
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+                slugs = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+                assert anchor in slugs, (page, path, anchor)
+
+
 @pytest.mark.parametrize("script", sorted(ROOT.glob("probes/*.py")), ids=lambda path: path.stem)
 def test_scripts_use_only_the_public_interface(script):
     source = script.read_text()
@@ -107,6 +124,8 @@ def test_notebooks_run_and_draw(tmp_path, path):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [p for p in PAGES if p.stem != "ecosystem"], ids=lambda p: p.stem)
 def test_the_python_in_the_docs_runs(tmp_path, path):
+    if "train_features" in path.read_text():
+        pytest.importorskip("sae_lens", reason="the ecosystem extra is not installed")
     source = "\n".join(re.findall(r"(?s)```python\n(.*?)```", path.read_text()))
     done = subprocess.run(
         [sys.executable, "-c", source], cwd=tmp_path, capture_output=True, text=True

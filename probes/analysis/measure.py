@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import shutil
 import statistics
 import subprocess
 import sys
@@ -123,6 +124,16 @@ def repaired(puzzles: Path) -> None:
     table.sort_values("model", kind="stable").to_csv(file, index=False, float_format="%.4f")
 
 
+def _photograph_mechanism(report: Path) -> None:
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 900, "height": 800}, device_scale_factor=1.5)
+        page.goto(report.as_uri())
+        page.locator("#mechanism").screenshot(path=ROOT.parent / "docs" / "mechanism.png")
+
+
 def localise(puzzles: Path) -> None:
     """Run the command itself, so that its time includes imports and the report."""
     jobs = {"default": [], "default-solo": ["--puzzles", str(puzzles)]}
@@ -134,6 +145,8 @@ def localise(puzzles: Path) -> None:
             subprocess.run([*command, *arguments, "--out", out], check=True)
             seconds[name] = round(time.perf_counter() - start)
             diagnosis = si.Diagnosis.load(out)
+            if name == "default":
+                _photograph_mechanism(Path(out) / "report.html")
         if name == "default":
             results: Any = diagnosis.results
             results["figure-2"].plot(results["attention"].blocker_layer).savefig(

@@ -34,6 +34,8 @@ Head = tuple[int, int]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HypothesisResult(Result):
+    """The share of a failure that each of the four hypotheses explains."""
+
     digit: int
     gap: statistics.Estimate
     rows: list[Hypothesis]

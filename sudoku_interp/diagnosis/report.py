@@ -40,6 +40,8 @@ def claim_report_folder(folder: Path, overwrite: bool) -> Iterator[None]:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
+    """What `localise` found: the headline, the whole report, and each probe's result."""
+
     #: The content of `report.json`.
     report: dict[str, Any]
     #: Each probe's full result, by name.

@@ -50,6 +50,8 @@ _QUERIED = CELL_ROLES.index("queried_cell")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AttentionResult(Result):
+    """Every head's attention from one role's tokens, as `attention_patterns` returns it."""
+
     #: The role of the tokens that attend.
     role: str
     #: Their attention to every token, averaged where the role has several.

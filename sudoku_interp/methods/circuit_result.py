@@ -30,6 +30,8 @@ _COLOURS = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CircuitResult(Result):
+    """The components that `trace_circuit` kept, with their faithfulness and their jobs."""
+
     #: The fields of `Site`.
     components: list[dict[str, Any]]
     roles: list[str]

@@ -26,6 +26,8 @@ from sudoku_interp.sudoku.grid import Grid
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Result):
+    """A model's accuracy on each set of problems, as `evaluate` returns it."""
+
     #: "within" and "held_out" are Hidden Singles. Parts of a set are named like "held_out/digit 4".
     scores: Scores
     #: What the model's condition holds out, in words.

@@ -38,6 +38,8 @@ Target = str | Callable[[Problems], Labels]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ProbeResult(Result):
+    """A linear probe's accuracy at each point of the stream, beside its control task."""
+
     target: str
     role: str
     points: list[str]

@@ -27,6 +27,8 @@ from sudoku_interp.tasks.twins import Twins
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LensResult(Result):
+    """The logit difference at each point of the stream, or from each component."""
+
     method: str
     metric: str
     labels: list[str]

@@ -18,6 +18,8 @@ from sudoku_interp.plotting import style
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PathResult(Result):
+    """The effect of each path from a head to a later head's Q, K or V."""
+
     #: Each path's two ends, as the fields of `Site`.
     senders: list[dict[str, Any]]
     receivers: list[dict[str, Any]]

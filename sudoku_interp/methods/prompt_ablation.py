@@ -35,6 +35,8 @@ _OPENING = HIDDEN_SINGLE.position("digit_word") - 1
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ContextResult(Result):
+    """The twin difference with the digit early or late, and the task words kept or changed."""
+
     digits: list[int]
     held_out_digits: list[int]
     places: list[str]

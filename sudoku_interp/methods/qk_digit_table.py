@@ -27,6 +27,8 @@ from sudoku_interp.tasks.twins import Twins, check_twins
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MatchResult(Result):
+    """How well each head's query for one digit matches the blocker's key for another."""
+
     #: The mean score of the read-out's query at one rotation for the blocker's key at another.
     scores: Float[np.ndarray, "layer head query_digit key_digit"]
     #: Attention to the blocker, where both have the same digit.

@@ -24,6 +24,8 @@ from sudoku_interp.training.folder import RunFolder
 
 @dataclass(frozen=True, eq=False)
 class SweepResult:
+    """The table of a sweep, and what became of its jobs."""
+
     #: The rows of every finished job, as in `table.csv`.
     table: pd.DataFrame
     folder: Path

@@ -25,6 +25,8 @@ REGIMES: tuple[Regime, ...] = ("hs-only", "simultaneous", "curriculum")
 
 @dataclass(frozen=True)
 class Condition:
+    """What a model trains on, what is held out of that, and how its problems are laid out."""
+
     name: str
     split: Split
     regime: Regime = "simultaneous"

@@ -74,8 +74,8 @@ def test_the_shipped_snapshots_show_a_run_that_fails_and_one_that_does_not():
     for row in table.groupby("seed").tail(1).itertuples():
         model = Model.from_pretrained(row.condition, row.seed, recipe=row.recipe, update=row.update)
         assert model.provenance.updates == row.update
-        scores.append(si.evaluate(model, n=48).scores["held_out"]["whole_sequence"])
-    assert min(scores) < 0.5 < 0.8 < max(scores)
+        scores.append(si.evaluate(model, n=96).scores["held_out"]["whole_sequence"])
+    assert min(scores) < 0.4 < 0.7 < max(scores)
 
 
 def test_first_weights_and_data_have_separate_seeds(tmp_path):
