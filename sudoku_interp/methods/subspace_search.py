@@ -73,7 +73,8 @@ def _fit(
                 micro_batch_size=min(_BATCH, pair_batches(model, len(train), cost=2)[0].stop),
                 **settings,  # type: ignore[arg-type]
             )
-    basis, donors = found.basis.detach().T, one.values[len(train) :, -1]
+        # The basis is computed when it is read, so the caller's autocast must not be in force yet.
+        basis, donors = found.basis.detach().T, one.values[len(train) :, -1]
     return basis.cpu().numpy(), donors.cpu().numpy(), list(found.losses)
 
 

@@ -46,7 +46,7 @@ class PeakBytes(TorchDispatchMode):
             lambda m: si.find_subspace(m, STREAM, SWAPS, {"same": SWAPS}, epochs=1),
             marks=pytest.mark.slow,
         ),
-        pytest.param(lambda m: si.compare_models(m, m, TWINS), marks=pytest.mark.slow),
+        pytest.param(lambda m: si.compare_models(m, m, si.make_twins(48)), marks=pytest.mark.slow),
         pytest.param(
             lambda m: si.trace_circuit(m, TWINS, TWINS, steps=2, keep=0), marks=pytest.mark.slow
         ),

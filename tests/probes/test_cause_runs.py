@@ -5,9 +5,9 @@ import cause_runs
 import pandas as pd
 import pytest
 from conftest import ROOT
-from planted import DIGIT_HEAD, planted_model
 
 import sudoku_interp as si
+from sudoku_interp import planted_model
 
 
 def made_up(held_out):
@@ -59,12 +59,11 @@ def test_onsets_are_read_where_each_run_first_reaches_a_stage(tmp_path, monkeypa
 @pytest.mark.parametrize("fault", [True, False])
 def test_the_course_follows_a_planted_fetcher(monkeypatch, fault):
     monkeypatch.syspath_prepend(ROOT / "probes")
-    from training_course import find_fetcher, point
+    from training_course import find_fetcher
 
     model, twins = planted_model(fault), si.make_twins(4, line=None)
     fetcher = find_fetcher(model, twins.with_digit(4).as_naked_singles("unpadded", 5))
-    assert (fetcher.layer, fetcher.head) == (DIGIT_HEAD.layer, DIGIT_HEAD.head)
-    row = point(model, twins, {4: fetcher})
+    assert (fetcher.layer, fetcher.head) == (0, 0)
     assert row["attention to 4, Naked Single"] == pytest.approx(1, abs=0.01)
     assert row["attention to 4, Hidden Single"] == pytest.approx(0 if fault else 1, abs=0.01)
 

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 from claims import difference_interval, judge
 from conftest import ROOT
-from planted import planted_model
 
 import sudoku_interp as si
+from sudoku_interp import planted_model
 
 MISTAKES = pd.DataFrame(
     {
