@@ -156,7 +156,7 @@ def _smallest(masked: _Masked, odds: Float[np.ndarray, "layer role unit"], neede
         size += max(2, size // 4)
     kept = (ranks < size) & masked.possible
     for rank in reversed(range(kept.sum())):
-        if masked.measure([kept & (ranks != rank)]).mean() >= needed:
+        if kept.sum() > 1 and masked.measure([kept & (ranks != rank)]).mean() >= needed:
             kept &= ranks != rank
     return kept
 

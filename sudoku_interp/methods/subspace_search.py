@@ -37,9 +37,9 @@ class _OneSite(HookedRootModule):
         self.setup()
         self.pairs = Resumable(model, train.pairs, site)
         self.values = torch.cat([self.pairs.own, self.pairs.donor]).float()
-        # Set after `setup`, which would rename its hooks. `fit_das` freezes its weights meanwhile.
-        self.model = model
-        self.training = self.hook_site.training = False
+        # `fit_das` freezes the weights that it finds here.
+        self.weights = torch.nn.ParameterList(model.parameters())
+        self.eval()
 
     def forward(self, numbers: Tensor) -> Float[Tensor, "batch 2"]:
         values = self.hook_site(self.values[numbers.to(self.values.device)])

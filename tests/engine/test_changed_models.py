@@ -190,7 +190,7 @@ def check(method, model, twin, twins, may_refuse, mode=nullcontext, tolerance=1e
 
 
 SLOW = ("verify", "localise", "repair", "weigh_hypotheses", "evaluate", "explore", "trace_circuit")
-SLOW += ("train_features", "compare_models", "run_edges")
+SLOW += ("train_features", "compare_models", "run_edges", "find_subspace", "trace_edges")
 every_method = pytest.mark.parametrize(
     "method", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in METHODS]
 )

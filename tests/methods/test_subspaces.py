@@ -69,14 +69,20 @@ def test_resuming_with_the_donor_s_values_is_patching(norm, positions):
 
 @pytest.mark.slow
 def test_the_digit_s_subspace_transfers_and_steers():
-    model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", 3, device="cpu")
+    """Seed 0 shares the subspace between its tasks, and seed 3 lacks the held-out digits there."""
+    sharing, model = (
+        si.HookedSudokuTransformer.from_pretrained("digits-unpadded", seed, device="cpu")
+        for seed in (0, 3)
+    )
     trained = si.hidden_singles(400, model.provenance.condition.split.trained, seed=3)
     train = si.make_counterfactuals("candidate", si.hidden_singles(2000).as_naked_singles(), 384)
     tests = {"hidden": si.make_counterfactuals("candidate", trained, 96)}
-    result = si.find_subspace(model, si.Site("resid_pre", 1, "text"), train, tests, epochs=12)
-    accuracy = result.to_frame().set_index("patch")["accuracy"]
+    site = si.Site("resid_pre", 1, "text")
+    table = si.find_subspace(sharing, site, train, tests, epochs=12).to_frame()
+    accuracy = table.set_index("patch")["accuracy"]
     assert accuracy["learned subspace"] > 0.75
     assert accuracy[["random subspace", "no patch", "random weights"]].max() < 0.62
+    result = si.find_subspace(model, site, train, tests, epochs=12, random_weights=False)
     twins = si.make_twins(16).with_digit(4)
     plain, steered, wrong = (
         si.run(model, twins, [result.steer(d)] if d else []).mean() for d in (0, 4, 5)

@@ -56,14 +56,15 @@ def test_onsets_are_read_where_each_run_first_reaches_a_stage(tmp_path, monkeypa
     assert {path.stem for path in out.glob("*.png")} == {"onsets", "predictions"}
 
 
-@pytest.mark.parametrize("fault", [True, False])
+@pytest.mark.parametrize("fault", ["addressing", None])
 def test_the_course_follows_a_planted_fetcher(monkeypatch, fault):
     monkeypatch.syspath_prepend(ROOT / "probes")
-    from training_course import find_fetcher
+    from training_course import find_fetcher, point
 
     model, twins = planted_model(fault), si.make_twins(4, line=None)
     fetcher = find_fetcher(model, twins.with_digit(4).as_naked_singles("unpadded", 5))
     assert (fetcher.layer, fetcher.head) == (0, 0)
+    row = point(model, twins, {4: fetcher})
     assert row["attention to 4, Naked Single"] == pytest.approx(1, abs=0.01)
     assert row["attention to 4, Hidden Single"] == pytest.approx(0 if fault else 1, abs=0.01)
 
