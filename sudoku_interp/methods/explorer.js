@@ -119,6 +119,8 @@ document.querySelectorAll(".si-explorer:not([data-drawn])").forEach((root) => {
 
   root.dataset.drawn = "";
   root.replaceChildren();
+  // JupyterLab would take the arrow keys and Enter for its own. Its shortcuts with a modifier still work.
+  root.addEventListener("keydown", (event) => event.ctrlKey || event.metaKey || event.shiftKey || event.stopPropagation());
   add(root, "div", "instruction", "Click a word to see where the head looks while the next word is chosen.");
   const controls = add(root, "div", "controls");
   choose(controls, "Model", "model", () => data.models.map(({ name }, index) => [index, name]));

@@ -100,10 +100,8 @@ def explorer_html(found: ExplorerData) -> str:
         "levels": LEVELS,
     }
     css, script = ((files(__package__) / f"explorer.{k}").read_text("utf-8") for k in ("css", "js"))
-    # Without the last attribute, JupyterLab takes the arrow keys for moving between cells.
     return (
-        f'<div class="si-explorer" data-source="{html.escape(json.dumps(data))}" '
-        'data-lm-suppress-shortcuts="true">'
+        f'<div class="si-explorer" data-source="{html.escape(json.dumps(data))}">'
         "The explorer needs scripts. In Jupyter, trust this notebook.</div>"
         f"<style>{css}</style><script>{script}</script>"
     )

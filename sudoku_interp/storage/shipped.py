@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-
-import pandas as pd
+from typing import TYPE_CHECKING
 
 from sudoku_interp.errors import InputError, check_int, unknown
 from sudoku_interp.storage.checkpoints import MODEL_FILE, Provenance, read_checkpoint
 from sudoku_interp.storage.files import PathLike
 from sudoku_interp.tasks.conditions import CONDITIONS
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FOLDER = Path(__file__).parent / "models"
 SNAPSHOTS = Path(__file__).parent / "snapshots"
@@ -38,11 +40,14 @@ def shipped_models() -> tuple[Shipped, ...]:
     )
 
 
-def shipped_snapshots() -> pd.DataFrame:
+def shipped_snapshots() -> "pd.DataFrame":
     """Return a row for each snapshot that comes with the package, in the order of training.
 
     A row's `condition`, `seed`, `recipe` and `update` are the arguments of `from_pretrained`.
     """
+    # The command that lists the models starts sooner without pandas.
+    import pandas as pd
+
     rows = [
         (record.condition.name, record.recipe["name"], record.seed, record.updates, path)
         for path in sorted(SNAPSHOTS.glob("*/*.safetensors"))
