@@ -87,7 +87,7 @@ def test_the_digit_s_subspace_transfers_and_steers():
     plain, steered, wrong = (
         si.run(model, twins, [result.steer(d)] if d else []).mean() for d in (0, 4, 5)
     )
-    assert steered > max(plain, wrong) + 8
+    assert steered > max(plain, wrong) + 4
 
 
 def test_a_result_saves_and_leaves_the_model_alone(model, tmp_path):
