@@ -1,7 +1,6 @@
 """The few sentences with which a report opens: what fails, why, and how sure that is."""
 
 from sudoku_interp.diagnosis.cases import FAILING_DROP
-from sudoku_interp.diagnosis.components import MOST_COMPONENTS
 from sudoku_interp.diagnosis.records import (
     CaseRecord,
     Mechanism,
@@ -131,7 +130,7 @@ def _cause(report: Report, case: CaseRecord) -> list[Sentence]:
         f"The cause is {'head ' * units[0].startswith('L') if len(units) == 1 else 'in '}{named}."
     )
     if not is_localised:
-        lead = f"The cause is distributed: the best {MOST_COMPONENTS} components leave part of it."
+        lead = "The cause is distributed, since no small set of components explains it."
     symptom = ""
     if mechanism and (head := mechanism["symptom"]):
         name = f"L{head['layer']}H{head['head']}"
