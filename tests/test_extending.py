@@ -55,6 +55,7 @@ def train(condition, out, **options):
     return si.train(condition, out, **options)
 
 
+@pytest.mark.slow
 def test_each_example_trains_reloads_in_a_new_process_and_is_patched(plugin, tmp_path):
     models = {f"run-{name}": train(name, tmp_path / f"run-{name}") for name in EXAMPLES}
     (result := plugin.ablate_neurons(models["run-my-mask"], n=2)).save(tmp_path / "result")

@@ -241,6 +241,7 @@ def test_what_a_kill_left_half_written_is_removed(model, tmp_path):
     assert not left.exists()
 
 
+@pytest.mark.slow
 def test_numpy_s_numbers_work_in_every_setting(tmp_path):
     recipe = tiny_recipe(d_mlp=np.int32(8), adam_lr=np.float32(0.01), shared_grids=np.True_)
     condition = si.Condition("c", si.Split("digits", np.array([4, 5])), naked_lines=np.int64(2))

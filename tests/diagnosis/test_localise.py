@@ -42,6 +42,7 @@ def test_it_finds_the_failing_digit_and_measures_a_repair(failing, diagnosis):
     assert all(describe_component(part) in diagnosis.finding for part in repair["components"])
 
 
+@pytest.mark.slow
 def test_it_weighs_hypotheses_traces_a_circuit_and_tries_an_edit(diagnosis):
     report, page = diagnosis.report, diagnosis.to_html()
     rows = report["cases"][0]["hypotheses"]

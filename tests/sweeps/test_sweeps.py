@@ -154,6 +154,7 @@ def test_text_that_looks_like_a_formula_stays_text(tmp_path):
     assert (tmp_path / "t.csv").read_text() == "'@a,b\n'=x,-1\n' -y,2\nz,3\n"
 
 
+@pytest.mark.slow
 def test_a_trial_is_scored_on_the_validation_pool_and_on_strict_problems(tmp_path):
     path = training_file(tmp_path, 'seeds = 100\nsteps = 2\npool = "validation"')
     result = sweep(path, device="cpu", progress=False)
