@@ -1,6 +1,7 @@
 """Choosing the few components that restore a Hidden Single, and testing them on fresh puzzles."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
@@ -21,11 +22,12 @@ from sudoku_interp.engine.statistics import (
 )
 from sudoku_interp.methods.activation_patching import patch_twins
 from sudoku_interp.methods.cross_task_patching import at_every_line, naked_twins, twin_gap
-from sudoku_interp.methods.patch_result import PatchResult
+from sudoku_interp.methods.patch_result import PatchResult, less_leakage
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.conditions import as_own_naked_singles
 from sudoku_interp.tasks.generate import hidden_singles
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.twins import Twins
@@ -43,11 +45,6 @@ _TIE = 0.01
 _SHORTLIST = 40
 
 Components = tuple[Site, ...]
-
-
-def _repair(result: PatchResult) -> Float[np.ndarray, "patch n"]:
-    assert result.leakage is not None
-    return result.effect[0] - result.leakage[0]
 
 
 def _components(sweep: PatchResult) -> list[Site]:
@@ -77,10 +74,12 @@ def choose_components(
 ) -> Components:
     """Return the few components that best restore these Hidden Singles from their Naked Singles."""
     gap, naked = sweep.gap[0].mean(), naked_twins(model, twins)
-    alone = dict(zip((g[0] for g in sweep.groups), _repair(sweep).mean(axis=1) / gap, strict=True))
+    alone = dict(
+        zip((g[0] for g in sweep.groups), less_leakage(sweep).mean(axis=1) / gap, strict=True)
+    )
     return search_components(
         {site: alone[site] for site in _components(sweep)},
-        lambda sets: _repair(patch_twins(model, naked, twins, sets)).mean(axis=1) / gap,
+        lambda sets: less_leakage(patch_twins(model, naked, twins, sets)).mean(axis=1) / gap,
     )
 
 
@@ -119,17 +118,17 @@ def confirm_components(
     naked, gap = naked_twins(model, twins), twin_gap(model, *first_line)
     result = patch_twins(model, naked, twins, [chosen, *((site,) for site in chosen)])
     assert result.leakage is not None
-    repair = _repair(result)
+    repair = less_leakage(result)
     recovery = share_of_gap(repair[0], gap, puzzles) if gap.mean() > 0 else None
 
     # Ranking needs fewer twins than an interval does. The chosen set is ranked on the same ones.
     few = slice(len(sweep.puzzles))
     controls = random_sets(chosen, _components(sweep), rng)
-    random = _repair(patch_twins(model, naked[few], twins[few], controls)).mean(axis=1)
+    random = less_leakage(patch_twins(model, naked[few], twins[few], controls)).mean(axis=1)
     beaten = float((repair[0, few].mean() > random).mean())
 
     spread = every_line[0]
-    on_all = _repair(patch_twins(model, naked_twins(model, spread), spread, [chosen]))[0]
+    on_all = less_leakage(patch_twins(model, naked_twins(model, spread), spread, [chosen]))[0]
     reverse = patch_twins(model, twins, naked, [chosen]).effect[0, 0]
     return {
         "n": len(twins),
@@ -174,17 +173,10 @@ def accuracy_with_unrelated_donors(
     if not len(problems) or (group := at_every_line(model, chosen)) is None:
         return None
     unrelated = hidden_singles(2 * len(problems), seed=rng)[::2]
-    donors = Problems.about_cells(
-        condition.naked_layout,
-        unrelated.grids,
-        problems.digits,
-        problems.cells[:, : condition.naked_lines],
-    )
+    donors = as_own_naked_singles(condition, replace(problems, grids=unrelated.grids))
     # Fixed words are left out: a donor was never trained to predict them, so a patch spoils them.
-    varies = np.array([word is None for _, word in problems.format.slots])
-    written = N_CELLS + np.flatnonzero(
-        problems.format.written(model.cfg.question_supplied) & varies
-    )
+    form = problems.format
+    written = N_CELLS + np.flatnonzero(form.written(model.cfg.question_supplied) & form.varies)
 
     def is_right(logits: Tensor, run: Run) -> Tensor:
         return (logits.argmax(dim=-1) == send(run.pairs.tokens()[:, written], model.device)).all(

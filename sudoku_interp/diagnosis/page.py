@@ -1,7 +1,7 @@
 """A report as one HTML page. The templates beside this file hold its words."""
 
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -87,8 +87,7 @@ def _board(shown: AttentionResult, digit: int) -> dict[str, Any]:
 def _example(shown: AttentionResult, explorer: Result | None, digit: int) -> dict[str, Any]:
     """Return the board, the right text in lines, and the model's own if that differs."""
     right = to_words(shown.tokens[digit - 1, N_CELLS:])
-    is_known = isinstance(explorer, Exploration)
-    own = to_words(cast(Exploration, explorer).replies[0, digit - 1]) if is_known else right
+    own = to_words(explorer.replies[0, digit - 1]) if isinstance(explorer, Exploration) else right
 
     def in_lines(words: list[str]) -> list[list[tuple[str, bool]]]:
         marked = zip(words, (a != b for a, b in zip(words, right, strict=True)), strict=True)

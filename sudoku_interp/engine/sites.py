@@ -192,6 +192,14 @@ def _frozen(name: str, given: Any, ndim: int) -> tuple[Any, ...]:
     return tuple(map(tuple, values.tolist())) if ndim == 2 else tuple(values.tolist())
 
 
+def vector_width(model: Network, site: Site, subject: str) -> int:
+    """Return the width of a site that is one whole vector at each token, and refuse any other."""
+    shape = site.narrow(torch.zeros(site.shape(model, 1), device="cpu")).shape
+    if len(shape) != 1 or site.spans or site.kind in KEY_KINDS:
+        raise InputError(f"{subject} in a whole stream, MLP or single head, not in {site}.")
+    return shape[0]
+
+
 def hook_name(kind: str, layer: int) -> str:
     if kind in EMBEDDING_KINDS:
         return f"hook_{kind}"

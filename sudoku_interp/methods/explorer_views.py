@@ -1,7 +1,7 @@
 """What the explorer shows of one model: a problem, its Naked Single, and the problem patched."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,13 @@ from sudoku_interp.engine.statistics import MIN_GAP
 from sudoku_interp.errors import InputError
 from sudoku_interp.methods.activation_patching import patch_twins
 from sudoku_interp.methods.cross_task_patching import at_every_line, naked_twins, twin_gap
+from sudoku_interp.methods.patch_result import less_leakage
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.generation import generate
 from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.conditions import as_own_naked_singles
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.twins import Twins, make_twins
@@ -93,8 +95,7 @@ def own_naked_singles(model: HookedSudokuTransformer, problems: Problems) -> Pro
     condition = condition_of(model)
     if problems.format != HIDDEN_SINGLE or not condition.has_subtasks:
         return None
-    lines = replace(problems, cells=problems.cells[:, : condition.naked_lines])
-    return lines.as_naked_singles(condition.naked_layout)
+    return as_own_naked_singles(condition, problems)
 
 
 def patched_view(model: HookedSudokuTransformer, problems: Problems, sites: Sequence[Site]) -> View:
@@ -111,8 +112,7 @@ def patched_view(model: HookedSudokuTransformer, problems: Problems, sites: Sequ
     for site in group:
         site.check(model)
         pairs.check_role(site.role)
-    varies = form.generated & [word is None for _, word in form.slots]
-    written = send(N_CELLS + np.flatnonzero(varies), model.device)
+    written = send(N_CELLS + np.flatnonzero(form.generated & form.varies), model.device)
 
     def work(at: slice) -> list[Tensor]:
         run = Run(model, pairs[at], {site.hook for site in group}, whole=True)
@@ -140,8 +140,7 @@ def head_that_matters(model: HookedSudokuTransformer) -> list[Site]:
     if (gap := twin_gap(model, twins).mean()) < MIN_GAP:
         return []
     sweep = patch_twins(model, naked_twins(model, twins), twins, sites)
-    assert sweep.leakage is not None
-    shares = (sweep.effect - sweep.leakage)[0].mean(axis=1) / gap
+    shares = less_leakage(sweep).mean(axis=1) / gap
     # Of heads that do equally well, the earliest is the source.
     return (
         [sites[(shares >= shares.max() - _TIE).argmax()]] if shares.max() >= _WORTH_SHOWING else []

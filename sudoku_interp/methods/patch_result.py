@@ -94,6 +94,12 @@ class PatchResult(Result):
         return plot_patching(self, kinds, ax)
 
 
+def less_leakage(result: PatchResult) -> Float[np.ndarray, "patch n"]:
+    """Return the first direction's effects on twins, without the part that copies the answer."""
+    assert result.leakage is not None
+    return result.effect[0] - result.leakage[0]
+
+
 def plot_patching(
     result: PatchResult, kinds: tuple[str, ...] | None = None, ax: Axes | None = None
 ) -> Figure:

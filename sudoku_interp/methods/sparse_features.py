@@ -16,7 +16,7 @@ from sudoku_interp.engine import statistics
 from sudoku_interp.engine.interventions import Intervention, Replace
 from sudoku_interp.engine.measure import activations, by_metric, measure
 from sudoku_interp.engine.result import Result
-from sudoku_interp.engine.sites import KEY_KINDS, Site
+from sudoku_interp.engine.sites import Site, vector_width
 from sudoku_interp.errors import InputError, check_int, check_type
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model, own_modes
@@ -187,9 +187,7 @@ def train_features(
     check_model(model)
     check_type("site", site, Site)
     site.check(model)
-    shape = site.narrow(torch.zeros(site.shape(model, 1), device="cpu")).shape
-    if len(shape) != 1 or site.spans or site.kind in KEY_KINDS:
-        raise InputError(f"features lie in a whole stream, MLP or single head, not in {site}.")
+    vector_width(model, site, "features lie")
     k = check_int("k", k, 1, check_int("the number of features", features, 1))
     data, fresh = _tokens(model, problems, site), _tokens(model, test, site)
     with own_modes(model.device, grad=True), torch.random.fork_rng(devices=[]):

@@ -13,7 +13,7 @@ from transformer_lens.tools.analysis.interchange import fit_das, random_basis
 
 from sudoku_interp.engine.measure import by_metric, measure
 from sudoku_interp.engine.resuming import Resumable
-from sudoku_interp.engine.sites import KEY_KINDS, Site
+from sudoku_interp.engine.sites import Site, vector_width
 from sudoku_interp.errors import InputError, check_float, check_int, check_type
 from sudoku_interp.methods.subspace_result import SubspaceResult
 from sudoku_interp.model.hooked import HookedSudokuTransformer
@@ -116,18 +116,16 @@ def find_subspace(
         if each.variable != train.variable:
             raise InputError(f"train is about {train.variable!r}, but a test {each.variable!r}.")
         each.pairs.check_role(site.role)
-    shape = site.narrow(torch.zeros(site.shape(model, 1), device="cpu")).shape
-    if len(shape) != 1 or site.spans or site.kind in KEY_KINDS:
-        raise InputError(f"a subspace lies in a whole stream, MLP or single head, not in {site}.")
+    width = vector_width(model, site, "a subspace lies")
     check_float("the learning rate", learning_rate, 0)
     settings = {
-        "rank": check_int("rank", rank, 1, shape[0]),
+        "rank": check_int("rank", rank, 1, width),
         "epochs": check_int("epochs", epochs, 1),
         "seed": check_int("the seed", seed, 0),
         "lr": learning_rate,
     }
     basis, donors, losses = _fit(model, train, site, **settings)
-    bases = [basis, random_basis(shape[0], rank, seed + 1).T]
+    bases = [basis, random_basis(width, rank, seed + 1).T]
     sites = [*(replace(site, subspace=each) for each in bases), site]
     correct = [_correct(model, test, sites) for test in tests.values()]
     patches = ["learned subspace", "random subspace", "whole site", "no patch"]

@@ -34,13 +34,13 @@ class _Affine(torch.autograd.Function):
         return _product(x, W, b.contiguous())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         x, W = ctx.saved_tensors
         # A second derivative needs a product that autograd can follow.
         product = torch.mm if torch.is_grad_enabled() else _product
-        if not ctx.needs_input_grad[1]:
-            return product(grad, W.T), None, grad.sum(dim=0)
-        return product(grad, W.T), product(x.T, grad), grad.sum(dim=0)
+        _, needs_W, needs_b = ctx.needs_input_grad
+        d_W = product(x.T, grad) if needs_W else None
+        return product(grad, W.T), d_W, grad.sum(dim=0) if needs_b else None
 
 
 def affine(

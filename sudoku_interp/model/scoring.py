@@ -1,7 +1,6 @@
 """Accuracy by greedy generation, on the test sets of a condition or on given grids."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Bool
@@ -16,7 +15,7 @@ from sudoku_interp.sudoku.grid import Grid
 from sudoku_interp.sudoku.puzzles import stack_grids
 from sudoku_interp.sudoku.sampling import Pool
 from sudoku_interp.tasks.batch import Problems
-from sudoku_interp.tasks.conditions import Condition
+from sudoku_interp.tasks.conditions import Condition, as_own_naked_singles
 from sudoku_interp.tasks.generate import (
     every_hidden_single,
     every_strict_pair,
@@ -124,8 +123,7 @@ def puzzle_sets(
         )
     if condition.has_subtasks:
         asked = every[rng.permutation(len(every))[:n]]
-        lines = replace(asked, cells=asked.cells[:, : condition.naked_lines])
-        sets["naked_single"] = lines.as_naked_singles(condition.naked_layout)
+        sets["naked_single"] = as_own_naked_singles(condition, asked)
     return sets
 
 

@@ -16,6 +16,7 @@ from sudoku_interp.errors import (
 )
 from sudoku_interp.registry import Registry
 from sudoku_interp.tasks import formats
+from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.formats import Layout
 from sudoku_interp.tasks.splits import SPLITS, Split
 
@@ -116,3 +117,9 @@ CONDITIONS = Registry(
 
 def get_condition(condition: str | Condition) -> Condition:
     return condition if isinstance(condition, Condition) else CONDITIONS.find(condition)
+
+
+def as_own_naked_singles(condition: Condition, problems: Problems) -> Problems:
+    """Return the problems as Naked Singles, with a condition's own lines and layout."""
+    lines = replace(problems, cells=problems.cells[:, : condition.naked_lines])
+    return lines.as_naked_singles(condition.naked_layout)

@@ -99,6 +99,11 @@ class Format:
         return np.array([role.endswith(".answer") or role == "solution" for role in self.roles])
 
     @cached_property
+    def varies(self) -> Bool[np.ndarray, "text"]:
+        """The tokens that differ between problems, as opposed to the fixed words."""
+        return np.array([word is None for _, word in self.slots])
+
+    @cached_property
     def generated(self) -> Bool[np.ndarray, "text"]:
         """The tokens that a model is trained to produce. The others are supplied."""
         if not self.rules.has_goal:
