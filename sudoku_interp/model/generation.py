@@ -9,7 +9,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from sudoku_interp.errors import InputError
-from sudoku_interp.model.fast_paths import needs_plain_passes, what_is_changed
+from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.hooks import Change, changing, measuring
 from sudoku_interp.model.kv_cache import KeyValueCache
 from sudoku_interp.model.memory import reply_batches
@@ -37,7 +37,7 @@ def generate(
     """
     with measuring(model, "generation"):
         steps = list(steps)
-        is_plain = bool(steps) or needs_plain_passes(model)
+        is_plain = bool(steps) or what_is_changed(model) is not None
         parts = [
             _complete(model, problems, at, ids, steps if is_plain else None)
             for at in reply_batches(model, len(problems), _READING if is_plain else _WRITING)
@@ -53,7 +53,7 @@ def generate_answers_first(
     Each step supplies the right words up to the next answer, and checks that the model would have
     written them. A reply for which it would not is then written word by word.
     """
-    if needs_plain_passes(model):
+    if what_is_changed(model):
         return generate(model, problems, ids)
     with measuring(model, "generation"):
         batches = reply_batches(model, len(problems), _READING)
@@ -72,10 +72,8 @@ def _answer(
     tokens = torch.as_tensor(problems[at].tokens_for(model.cfg.new_words), device=model.device)
     grid, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:].clone()
     written = torch.as_tensor(form.written(model.cfg.question_supplied), device=model.device)
-    cache, agrees = (
-        KeyValueCache.of_grid(model, grid),
-        torch.ones_like(text[:, 0], dtype=torch.bool),
-    )
+    cache = _cache_of_cells(model, grid, text[:, : _to_write(model, form)[0]], ids, at)
+    agrees = torch.ones_like(text[:, 0], dtype=torch.bool)
     for end in [*np.flatnonzero(form.verdicts).tolist(), len(form) - 1]:
         logits, cache = cache.extend(text[:, seen:end], _ids(model, ids, at, len(text), end))
         words = _likeliest(logits)
@@ -130,6 +128,17 @@ def _ids(
     return ids[at, :length].to(model.device)
 
 
+def _cache_of_cells(
+    model: Network,
+    grid: Int[Tensor, "batch 36"],
+    prompt: Int[Tensor, "batch text"],
+    ids: PositionIds | None,
+    at: slice,
+) -> KeyValueCache:
+    given = _ids(model, ids, at, len(prompt), prompt.shape[1])
+    return KeyValueCache.of_prompted_grid(model, grid, prompt, given)
+
+
 def _likeliest(logits: Tensor) -> Tensor:
     best, word = logits[..., FIRST_WORD:].max(dim=-1)
     if best.isnan().any():
@@ -154,7 +163,7 @@ def _complete(
         to_write = list(range(to_write[0], MAX_TEXT))
     text[:, to_write] = PAD
 
-    cache = KeyValueCache.of_grid(model, grid) if steps is None else None
+    cache = _cache_of_cells(model, grid, text[:, : to_write[0]], ids, at) if steps is None else None
     ended, seen = torch.zeros_like(text[:, 0], dtype=torch.bool), 0
     for position in to_write:
         if cache:

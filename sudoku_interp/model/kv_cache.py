@@ -1,7 +1,7 @@
 """Run a grid once, then any texts after it, reusing keys and values.
 
 This path fuses attention and shows hook points only part of a sequence, so ask
-`needs_plain_passes` first.
+`what_is_changed` first.
 """
 
 from dataclasses import dataclass
@@ -10,15 +10,23 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from sudoku_interp.model.attention import Heads
+from sudoku_interp.model.attention import Bias, Heads
+from sudoku_interp.model.block import Rotation, unrotated
 from sudoku_interp.model.layers import Stream
 from sudoku_interp.model.network import Logits, Network, PositionIds
+from sudoku_interp.sudoku.geometry import N_CELLS
 
 
 def narrowed(resid: Stream) -> Stream:
     """Under autocast on a CPU, a float32 stream would be cast again for every product."""
     is_mixed = resid.is_cpu and torch.is_autocast_enabled("cpu")
     return resid.to(torch.get_autocast_dtype("cpu")) if is_mixed else resid
+
+
+def embed_words(model: Network, text: Int[Tensor, "batch text"], ids: PositionIds) -> Stream:
+    """Return the words' embeddings plus those of their positions."""
+    words = model.embed_text(text)
+    return words + model.positions.embed(ids).to(words.dtype)
 
 
 def _joined(earlier: Heads, later: Heads) -> Heads:
@@ -36,16 +44,37 @@ class KeyValueCache:
 
     @classmethod
     def of_grid(cls, model: Network, grid: Int[Tensor, "batch 36"]) -> "KeyValueCache":
-        resid, keys, values = narrowed(model.embed_grid(grid)), [], []
+        """Return the cache of a grid that sees no text."""
+        return cls._of_cells(model, model.embed_grid(grid), model.grid_bias(), unrotated)
+
+    @classmethod
+    def of_prompted_grid(
+        cls,
+        model: Network,
+        grid: Int[Tensor, "batch 36"],
+        prompt: Int[Tensor, "batch text"],
+        ids: PositionIds,
+    ) -> "KeyValueCache":
+        """Return the cache of a grid that may see this prompt. The cache holds the cells alone."""
+        if not model.cfg.grid_sees_prompt:
+            return cls.of_grid(model, grid)
+        resid = torch.cat([model.embed_grid(grid), embed_words(model, prompt, ids)], dim=1)
+        return cls._of_cells(model, resid, model.attention_bias(prompt, ids), model.rotation(ids))
+
+    @classmethod
+    def _of_cells(
+        cls, model: Network, resid: Stream, bias: Bias | None, rotate: Rotation
+    ) -> "KeyValueCache":
+        resid, keys, values = narrowed(resid), [], []
         for layer, block in model.each_block():
             # Nothing reads the cells after the last layer, so it needs no queries there.
             if layer == model.cfg.n_layers - 1:
                 k, v = block.project(resid, ("k", "v"), fused=True)
             else:
                 q, k, v = block.project(resid, fused=True)
-                resid = block.finish(resid, q, k, v, model.grid_bias(), fused=True)
-            keys.append(k)
-            values.append(v)
+                resid = block.finish(resid, rotate(q), rotate(k), v, bias, fused=True)
+            keys.append(k[:, :N_CELLS])
+            values.append(v[:, :N_CELLS])
         return cls(model, keys, values)
 
     def extend(
@@ -61,8 +90,7 @@ class KeyValueCache:
         model, new = self.model, text.shape[1]
         # As a default argument, a slice stops torch 2.11's compiler.
         read = slice(None) if read is None else read
-        embed = model.embed_text(text)
-        resid = narrowed(embed + model.positions.embed(ids[:, -new:]).to(embed.dtype))
+        resid = narrowed(embed_words(model, text, ids[:, -new:]))
         bias, keys, values = model.text_bias(ids, new), [], []
         rotate = rotate_queries = model.rotation(ids[:, -new:])
         for layer, block in model.each_block():

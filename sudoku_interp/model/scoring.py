@@ -61,6 +61,12 @@ def mark_model(model: Network, problems: Problems) -> Marks:
     return final, whole
 
 
+def whole_sequence_accuracy(model: Network, problems: Problems) -> float:
+    """Return the share of replies that are wholly right, without writing out the wrong ones."""
+    ids = scoring_ids(model, len(problems), len(problems.format))
+    return float(writes_correctly(model, problems, ids).mean())
+
+
 def summarise(final: Bool[np.ndarray, "n"], whole: Bool[np.ndarray, "n"]) -> dict[str, float]:
     return {
         "n": len(final),

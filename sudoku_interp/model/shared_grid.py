@@ -13,7 +13,7 @@ from sudoku_interp.model.attention import Bias, Heads
 from sudoku_interp.model.block import Block
 from sudoku_interp.model.cpu_kernels import runs_eagerly_on_cpu
 from sudoku_interp.model.fast_paths import what_is_changed
-from sudoku_interp.model.kv_cache import narrowed
+from sudoku_interp.model.kv_cache import embed_words, narrowed
 from sudoku_interp.model.layers import Stream
 from sudoku_interp.model.network import Logits, Network, PositionIds
 from sudoku_interp.sudoku.geometry import N_CELLS
@@ -36,7 +36,8 @@ def read_texts(
         return [logits[:, N_CELLS + text.read] for logits, text in zip(wholes, texts, strict=True)]
     if model.cfg.grid_sees_prompt and len(texts) > 1:
         return [read_texts(model, grid, [text])[0] for text in texts]
-    resid = narrowed(torch.cat([model.embed_grid(grid), *(_embed(model, t) for t in texts)], dim=1))
+    words = [embed_words(model, text.words, text.ids) for text in texts]
+    resid = narrowed(torch.cat([model.embed_grid(grid), *words], dim=1))
     spans = list(pairwise(accumulate([N_CELLS, *(text.words.shape[1] for text in texts)])))
     bias = _joined_bias([model.attention_bias(text.words, text.ids) for text in texts], spans)
     read = torch.cat([text.read + start for text, (start, _) in zip(texts, spans, strict=True)])
@@ -67,11 +68,6 @@ def _plain_pass(model: Network, grid: Int[Tensor, "batch 36"], text: Text) -> Lo
     if usual.shape == text.ids.shape and usual.equal(text.ids):
         return model(tokens)
     return model(tokens, torch.cat([text.ids, text.ids[:, -1:]], dim=1))
-
-
-def _embed(model: Network, text: Text) -> Stream:
-    words = model.embed_text(text.words)
-    return words + model.positions.embed(text.ids).to(words.dtype)
 
 
 def _joined_bias(biases: list[Bias], spans: list[tuple[int, int]]) -> Bias:

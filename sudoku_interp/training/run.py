@@ -138,7 +138,9 @@ def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progre
     name = f"{settings.condition.name} seed {settings.seed}"
     if trainer.done:
         console.print(f"Resuming {name} from update {trainer.done}.", highlight=False)
-    with Progress(*columns, console=console, disable=not progress) as bar:
+    # Drawing the bar takes time even where a log file would never show it.
+    is_shown = console.is_terminal or console.is_jupyter
+    with Progress(*columns, console=console, disable=not progress, auto_refresh=is_shown) as bar:
         task, saved = (
             bar.add_task(name, total=trainer.total, completed=trainer.done),
             time.monotonic(),

@@ -18,6 +18,7 @@ from sudoku_interp.model.scoring import (
     generated_sets,
     mark_model,
     summarise,
+    whole_sequence_accuracy,
 )
 from sudoku_interp.storage.checkpoints import Provenance
 from sudoku_interp.tasks.vocabulary import FIRST_WORD
@@ -183,7 +184,7 @@ class Trainer:
         sets = generated_sets(self.settings.condition, recipe.test_size, pool="validation")
         self.model.eval()
         trained = (problems for name, problems in sets.items() if name != HELD_OUT)
-        short = any(mark_model(self.model, p)[1].mean() < recipe.goal_accuracy for p in trained)
+        short = any(whole_sequence_accuracy(self.model, p) < recipe.goal_accuracy for p in trained)
         self.model.train()
         return short
 

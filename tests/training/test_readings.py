@@ -12,7 +12,9 @@ from conftest import ROOT, tiny_model, tiny_recipe
 from numpy.testing import assert_allclose
 
 import sudoku_interp as si
-from sudoku_interp.model.scoring import mark_model
+from sudoku_interp.model.generation import generate, generate_answers_first
+from sudoku_interp.model.kv_cache import KeyValueCache
+from sudoku_interp.model.scoring import mark_model, scoring_ids
 from sudoku_interp.sweeps.plan import SweepFile
 from sudoku_interp.training.settings import Settings
 from sudoku_interp.training.trainer import Trainer
@@ -36,6 +38,31 @@ def test_the_grid_sees_the_prompt_and_nothing_after_it(positions, problems, prom
     assert (pattern[..., :36, : 36 + prompt] > 0).all()
     assert not pattern[..., :36, 36 + prompt :].any()
     assert not pattern[..., 36:, 36:].triu(1).any()
+
+
+@pytest.mark.parametrize("positions", ["sinusoidal", "alibi-whole", "rotary", "srl-learned"])
+@pytest.mark.parametrize("problems", [HIDDEN, HIDDEN.as_naked_singles()], ids=["hidden", "naked"])
+def test_a_grid_that_sees_the_prompt_is_cached_and_generates_as_plain_passes_do(
+    positions, problems
+):
+    model = tiny_model(positions=positions, grid_sees_prompt=True)
+    tokens, ids = model.to_tokens(problems), scoring_ids(model, len(problems))
+    given = model.position_ids(tokens, None if ids is None else ids[:, : tokens.shape[1] - 36])
+    grid, text, end = tokens[:, :36], tokens[:, 36:], problems.format.position("candidate") + 1
+    cache = KeyValueCache.of_prompted_grid(model, grid, text[:, :end], given[:, :end])
+    torch.testing.assert_close(cache.extend(text, given)[0], model(tokens, given)[:, 36:])
+    plain = generate(model, problems, ids, steps=[lambda *_: ()])
+    assert (generate(model, problems, ids) == plain).all()
+
+
+def test_answers_first_equal_plain_passes_when_the_grid_sees_the_prompt():
+    model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", seed=3, device="cpu")
+    problems = si.hidden_singles(16, model.provenance.condition.split.held_out)
+    blind = generate(model, problems)
+    model.cfg.grid_sees_prompt = True
+    plain = generate(model, problems, steps=[lambda *_: ()])
+    assert (plain != blind).any()
+    assert (generate_answers_first(model, problems) == plain).all()
 
 
 def test_patching_follows_a_grid_that_sees_the_prompt():

@@ -148,6 +148,10 @@ def test_held_out_accuracy_does_not_lengthen_a_run(tmp_path, monkeypatch):
         return (np.full(len(problems), not is_held_out),) * 2
 
     monkeypatch.setattr("sudoku_interp.training.trainer.mark_model", right_unless_held_out)
+    monkeypatch.setattr(
+        "sudoku_interp.training.trainer.whole_sequence_accuracy",
+        lambda model, problems: right_unless_held_out(model, problems)[1].mean(),
+    )
     recipe = tiny_recipe(goal_accuracy=1, curriculum_accuracy=1, max_updates=30)
     assert train(tmp_path, "digits-curriculum", recipe=recipe).provenance.updates == 8
 
