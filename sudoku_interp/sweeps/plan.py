@@ -33,7 +33,10 @@ _SMALL_TRAINING_GPUS = 1 / 8
 _MOST_BYTES = 1_000_000
 _COMMON = ("name", "seeds", "recipe", "set", "vary", "cpus", "gpus")
 _KEYS = {
-    "train": ("conditions", "steps", "precision", "snapshot_every", "pool", "start", *_COMMON),
+    "train": (
+        *("conditions", "steps", "precision", "snapshot_every", "pool", "start", "strict_scores"),
+        *_COMMON,
+    ),
     "probe": ("probes", "models", "puzzles", *_COMMON),
 }
 _RECIPE_FIELDS = [f.name for f in fields(Recipe) if f.name != "name"]
@@ -185,18 +188,18 @@ class SweepFile:
         asked = _text("recipe", block.get("recipe", "fast"))
         base = get_recipe(recipes.get(asked, asked))
         recipes[asked] = base.name
-        precision, every, inputs, start = (
-            block.get("precision"),
-            block.get("snapshot_every"),
-            {},
-            {},
-        )
+        precision, every = block.get("precision"), block.get("snapshot_every")
+        inputs: dict[str, Path] = {}
+        more: Block = {}
+        check_choice("value of strict_scores:", block.get("strict_scores", False), (True, False))
+        if block.get("strict_scores"):
+            more["strict_scores"] = True
         if every is not None:
             check_int("snapshot_every", every, 1)
         if "start" in block:
             spec = _text("start", block["start"])
             inputs[MODEL_INPUT] = locate(spec if spec in CONDITIONS else self.resolve(spec))
-            start["start"] = _hash(inputs[MODEL_INPUT])[:12]
+            more["start"] = _hash(inputs[MODEL_INPUT])[:12]
         axes = _listed(block, "seeds", [0]), _listed(block, "conditions"), _grid(block)
         _check_size(math.prod(map(len, axes)))
         for seed, name, (changes, varied) in product(*axes):
@@ -211,7 +214,7 @@ class SweepFile:
             yield Job(
                 _name(block, f"{name}-seed{seed}", varied),
                 "train",
-                json.loads(json.dumps({**asdict(settings), "precision": precision, **start})),
+                json.loads(json.dumps({**asdict(settings), "precision": precision, **more})),
                 {"condition": name, "recipe": recipe.name, "seed": seed, **varied},
                 usual_gpus=_SMALL_TRAINING_GPUS if settings.is_small else 1,
                 snapshot_every=every,

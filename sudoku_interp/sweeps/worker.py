@@ -30,6 +30,7 @@ def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any
     given = dict(order["settings"])
     condition, recipe = Condition.from_dict(given.pop("condition")), Recipe(**given.pop("recipe"))
     given.pop("plugins", None)
+    wants_strict = given.pop("strict_scores", False)
     given["start"] = paths.inputs / MODEL_INPUT if given.get("start") else None
     options = {"snapshot_every": order["snapshot_every"], "device": device, **given}
     model, folder = (
@@ -40,14 +41,15 @@ def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any
     assert source is not None
     assert settings is not None
     scores, more = source.scores, {}
-    if settings.pool == "validation":
-        # A trial's weights are seldom kept, so its record holds whatever is asked of it later.
-        usual, strict = settings.final_sets(), settings.final_sets(strict=True)
+    # A trial's weights are seldom kept, so its record holds whatever is asked of it later.
+    is_trial = settings.pool == "validation"
+    if is_trial or wants_strict:
+        strict = settings.final_sets(strict=True)
         scores |= score_sets(
             model, {f"strict_{k}": strict[k] for k in (WITHIN, HELD_OUT) if k in strict}
         )
-        if HELD_OUT in usual:
-            more["held_out_mistakes"] = first_mistakes(model, usual[HELD_OUT][:256])
+    if is_trial and HELD_OUT in (usual := settings.final_sets()):
+        more["held_out_mistakes"] = first_mistakes(model, usual[HELD_OUT][:256])
     frame = Evaluation(scores, str(condition.split)).to_frame()
     frame.insert(0, "precision", source.precision)
     frame.insert(0, "updates", source.updates)

@@ -78,6 +78,7 @@ PROBE = '[[probe]]\nmodels = "digits-padded"\n'
         (TRAIN + "set = {clip = nan}", "no dates, inf or nan"),
         (TRAIN + "set = {clip = 1}\nvary = {clip = [2]}", "both set and vary"),
         (TRAIN + "gpus = 2", "gpus"),
+        (TRAIN + 'strict_scores = "no"', "value of strict_scores"),
         (TRAIN + TRAIN + "steps = 3", "two different jobs"),
         (TRAIN + f"vary = {{clip = {list(range(101))}, warmup = {list(range(101))}}}", "at most"),
         ('[[train]]\nconditions = "digits-paded"', "Did you mean 'digits-padded'"),

@@ -154,6 +154,25 @@ def test_text_that_looks_like_a_formula_stays_text(tmp_path):
     assert (tmp_path / "t.csv").read_text() == "'@a,b\n'=x,-1\n' -y,2\nz,3\n"
 
 
+def test_strict_scores_cannot_be_asked_of_a_job_that_finished_without_them(finished, tmp_path):
+    assert not finished[1].table["set"].str.startswith("strict").any()
+    with pytest.raises(InputError, match="its strict_scores is unset, not True"):
+        sweep(training_file(tmp_path, "steps = 4\nstrict_scores = true"), finished[1].folder)
+
+
+@pytest.mark.slow
+def test_strict_scores_are_those_of_evaluate_and_leave_the_others_alone(finished, tmp_path):
+    path = training_file(tmp_path, "steps = 4\nstrict_scores = true")
+    result = sweep(path, device="cpu", progress=False)
+    is_strict = result.table["set"].str.startswith("strict_")
+    pd.testing.assert_frame_equal(result.table[~is_strict], finished[1].table)
+    model = HookedSudokuTransformer.from_pretrained(result.folder / RUN, device="cpu")
+    expected = evaluate(model, n=6, strict=True).to_frame()
+    expected = expected.query("set in ['within', 'held_out'] and part not in ['yes', 'no']")
+    columns = ["part", "n", "final_answer", "whole_sequence"]
+    assert result.table[is_strict][columns].values.tolist() == expected[columns].values.tolist()
+
+
 @pytest.mark.slow
 def test_a_trial_is_scored_on_the_validation_pool_and_on_strict_problems(tmp_path):
     path = training_file(tmp_path, 'seeds = 100\nsteps = 2\npool = "validation"')
