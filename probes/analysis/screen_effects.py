@@ -24,22 +24,32 @@ _FEWEST_SPARE = 4
 
 
 def read_runs(folder: Path) -> pd.DataFrame:
-    """Return a row for each finished run, with its number, its condition and both responses."""
+    """Return a row for each finished run, with both responses and how far its training got."""
     rows = []
     for path in sorted((folder / "records").glob("*.json")):
         record = json.loads(path.read_text())
-        scores = pd.DataFrame(record["columns"]).set_index(["set", "part"]).sort_index()
-        responses = 100 * scores.loc[("strict_held_out", "all"), list(RESPONSES)]
+        scores = pd.DataFrame(record["columns"]).query("part == 'all'").set_index("set")
+        held_out, within = (scores.T[f"strict_{name}"] for name in ("held_out", "within"))
         run = record["labels"]["seed"] - DESIGN["FIRST_SEED"]
-        rows.append({"run": run, "condition": record["labels"]["condition"], **responses})
-    return pd.DataFrame(rows, columns=["run", "condition", *RESPONSES])
+        responses = [100 * held_out[name] for name in RESPONSES]
+        training = 100 * within["whole_sequence"], within["updates"]
+        rows.append([run, record["labels"]["condition"], *responses, *training])
+    return pd.DataFrame(rows, columns=["run", "condition", *RESPONSES, "within", "updates"])
+
+
+def readings_of(runs: pd.DataFrame) -> pd.DataFrame:
+    """Return a column for each factor, which is true where a run took its other reading."""
+    factors = pd.DataFrame(
+        map(DESIGN["levels"], runs["run"]), runs.index, list(DESIGN["FACTORS"]), dtype=bool
+    )
+    for name in factors:
+        factors[name] &= runs["condition"].isin(list(DESIGN["FACTORS"][name].settings))
+    return factors
 
 
 def _fit(runs: pd.DataFrame, response: str) -> pd.DataFrame:
     """Return each factor's effect in these runs, or no rows if they cannot settle them all."""
-    factors = pd.DataFrame(map(DESIGN["levels"], runs["run"]), index=runs.index)
-    for name in factors:
-        factors[name] &= runs["condition"].isin(list(DESIGN["FACTORS"][name].settings))
+    factors = readings_of(runs)
     factors = factors.loc[:, factors.any()]
     x = pd.concat([factors, pd.get_dummies(runs["condition"])], axis=1).to_numpy(float)
     spare = len(x) - x.shape[1]
@@ -93,11 +103,13 @@ def main() -> None:
     parser.add_argument("--sweep", type=Path, default=ROOT / "results/screen")
     parser.add_argument("--out", type=Path, default=ROOT / "results/screen-summary")
     args = parser.parse_args()
-    try:
-        table = effects(read_runs(args.sweep))
-    except ValueError as error:
-        parser.error(str(error))
+    runs = read_runs(args.sweep)
     args.out.mkdir(parents=True, exist_ok=True)
+    runs.join(readings_of(runs)).round(1).to_csv(args.out / "runs.csv", index=False)
+    try:
+        table = effects(runs)
+    except ValueError as error:
+        parser.error(f"{args.out / 'runs.csv'} lists the runs, but {error}")
     table.round(1).to_csv(args.out / "effects.csv", index=False)
     draw(table).savefig(args.out / "effects.png", dpi=110)
     print(table.round(1).to_string(index=False))

@@ -8,11 +8,14 @@ bits choose the condition. docs/screen.md says what the design can tell apart.
 """
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 N_RUNS, FIRST_SEED = 128, 200
 CONDITIONS = ("digits-unpadded", "digits-padded", "digits-alibi", "digits-srl")
+#: The screen does not train this condition, but the reading that it picks is confirmed on it too.
+COLUMNS = "columns-simultaneous"
 
 
 class Factor(NamedTuple):
@@ -23,7 +26,7 @@ class Factor(NamedTuple):
 
 
 def _everywhere(**settings: Any) -> dict[str, dict[str, Any]]:
-    return dict.fromkeys(CONDITIONS, settings)
+    return dict.fromkeys((*CONDITIONS, COLUMNS), settings)
 
 
 FACTORS = {
@@ -62,17 +65,23 @@ def levels(run: int) -> dict[str, bool]:
     return {name: (run & factor.mask).bit_count() % 2 == 1 for name, factor in FACTORS.items()}
 
 
+def trial_table(name: str, condition: str, seeds: int | list[int], others: Iterable[str]) -> str:
+    """Return a sweep file's table for trials that take the other reading of these factors."""
+    settings = dict[str, Any]()
+    for factor in others:
+        settings |= FACTORS[factor].settings.get(condition, {})
+    changes = ", ".join(f"{key} = {json.dumps(value)}" for key, value in settings.items())
+    return (
+        f'[[train]]\nname = "{name}"\nrecipe = "fast-2"\npool = "validation"\n'
+        f'conditions = "{condition}"\nseeds = {seeds}\nset = {{{changes}}}\n'
+    )
+
+
 def sweep_file() -> str:
     tables = ['# Written by screen.py, which holds the design.\nout = "../results/screen"\n']
     for run in range(N_RUNS):
-        condition, settings = condition_of(run), dict[str, Any]()
-        for name, other in levels(run).items():
-            settings |= FACTORS[name].settings.get(condition, {}) if other else {}
-        changes = ", ".join(f"{key} = {json.dumps(value)}" for key, value in settings.items())
-        tables.append(
-            f'[[train]]\nname = "{run:03d}"\nrecipe = "fast-2"\npool = "validation"\n'
-            f'conditions = "{condition}"\nseeds = {FIRST_SEED + run}\nset = {{{changes}}}\n'
-        )
+        others = [name for name, other in levels(run).items() if other]
+        tables.append(trial_table(f"{run:03d}", condition_of(run), FIRST_SEED + run, others))
     return "\n".join(tables)
 
 
