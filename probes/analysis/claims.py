@@ -32,6 +32,26 @@ class Measure:
         chosen = (table["condition"] == self.condition) & (table["set"] == self.set)
         return 100 * table[chosen & (table["part"] == "all")].set_index("seed")[self.column]
 
+    @property
+    def on_strict_problems(self) -> "Measure":
+        return replace(self, set=f"strict_{self.set}")
+
+    @property
+    def of_whole_sequences(self) -> "Measure":
+        return replace(self, column="whole_sequence")
+
+
+def with_strict_scores(study: pd.DataFrame, strict: pd.DataFrame) -> pd.DataFrame:
+    """Return the study's table plus these strict scores, for its runs that have none of their own.
+
+    `strict` is the table of a sweep that runs `evaluate` on strict problems.
+    """
+    run = ["condition", "recipe", "seed"]
+    has_own = study["set"].str.startswith("strict_").groupby([study[key] for key in run]).any()
+    lacking = has_own[~has_own].index.to_frame(index=False)
+    rows = strict[strict["set"].isin(["within", "held_out"])].merge(lacking, on=run)
+    return pd.concat([study, rows.assign(set="strict_" + rows["set"])], ignore_index=True)
+
 
 def mean_interval(values: Any) -> tuple[float, float, float]:
     """NaN bounds for fewer than two values."""
@@ -105,10 +125,16 @@ def _gap(table: pd.DataFrame, first: Measure, second: Measure) -> tuple[float, f
     return mean_interval(a - b) if is_paired else difference_interval(a, b)
 
 
+def _against_the_paper(plain: str, found: tuple[float, float, float], size: float | None) -> str:
+    is_excluded = size is not None and (size < found[1] or size > found[2])
+    return _WITH_ANOTHER_SIZE.get(plain, plain) if is_excluded else plain
+
+
 def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
     """A row for each claim. Mistakes count in the models that lose a material share of replies.
 
-    A comparison is of final answers; the `whole_` columns repeat it for whole sequences.
+    A comparison is of final answers. The `strict_` columns repeat it on strict problems, for the
+    runs that were scored on them, and the `whole_` columns repeat it for whole sequences.
     """
     rows: list[dict[str, Any]] = []
 
@@ -130,12 +156,17 @@ def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
         sides = [first.by_seed(table), second.by_seed(table)]
         found = _gap(table, first, second)
         add(claim, paper, sides, found, bound, above)
-        if size is not None and (size < found[1] or size > found[2]):
-            rows[-1]["verdict"] = _WITH_ANOTHER_SIZE.get(rows[-1]["verdict"], rows[-1]["verdict"])
-        whole = _gap(table, *(replace(side, column="whole_sequence") for side in (first, second)))
-        names = ("whole_value", "whole_low", "whole_high")
-        rows[-1] |= dict(zip(names, np.round(whole, 1), strict=True))
-        rows[-1]["whole_verdict"] = verdict(whole[1], whole[2], bound, above)
+        rows[-1]["verdict"] = _against_the_paper(rows[-1]["verdict"], found, size)
+        # The paper gives its figures for final answers, so whole sequences are not held to them.
+        for name, pair, paper_size in (
+            ("strict", (first.on_strict_problems, second.on_strict_problems), size),
+            ("whole", (first.of_whole_sequences, second.of_whole_sequences), None),
+        ):
+            found = _gap(table, *pair)
+            names = (f"{name}_{part}" for part in ("value", "low", "high"))
+            rows[-1] |= dict(zip(names, np.round(found, 1), strict=True))
+            plain = verdict(found[1], found[2], bound, above)
+            rows[-1][f"{name}_verdict"] = _against_the_paper(plain, found, paper_size)
     failing = mistakes[100 * mistakes["wrong"] / mistakes["problems"] >= MATERIAL]
     for claim, column in (
         ("Errors fall only on empty cells", "only_empty_cells"),

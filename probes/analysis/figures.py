@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from claims import Measure, judge
+from claims import Measure, judge, with_strict_scores
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -14,7 +14,12 @@ from sudoku_interp.plotting import style
 from sudoku_interp.storage.shipped import most_failing
 
 ROOT = Path(__file__).parent.parent
-COLUMNS = {"final_answer": "Final answer", "whole_sequence": "Whole sequence"}
+#: Each panel's title, and the set and column of the study's table that it shows.
+PANELS = {
+    "Final answer": ("held_out", "final_answer"),
+    "Final answer, strict problems": ("strict_held_out", "final_answer"),
+    "Whole sequence": ("held_out", "whole_sequence"),
+}
 REGIMES = {
     "hs-only": "Hidden Single only",
     "simultaneous": "simultaneous",
@@ -23,10 +28,10 @@ REGIMES = {
 POSITIONS = {"unpadded": "absolute", "padded": "padded", "alibi": "ALiBi", "srl": "random labels"}
 #: The held-out accuracies that the paper's text gives as numbers.
 PAPER = {
-    ("digits-padded", "final_answer"): 94.4,
-    ("digits-padded", "whole_sequence"): 91.7,
-    ("digits-alibi", "final_answer"): 95.5,
-    ("digits-srl", "final_answer"): 92.3,
+    Measure("digits-padded"): 94.4,
+    Measure("digits-padded").of_whole_sequences: 91.7,
+    Measure("digits-alibi"): 95.5,
+    Measure("digits-srl"): 92.3,
 }
 #: A run below this whole-sequence accuracy within distribution is drawn hollow.
 NEAR_PERFECT = 99.0
@@ -41,36 +46,39 @@ def dots(axes: Axes, table: pd.DataFrame, measure: Measure, x: float, colour: st
     spread = np.linspace(-0.08, 0.08, len(values) + 2)[1:-1]
     axes.scatter(x + spread, values, 16, faces, edgecolors=colour, zorder=3)
     axes.hlines(values.mean(), x - 0.11, x + 0.11, colour, lw=2.5)
-    if paper := PAPER.get((measure.condition, measure.column)):
+    if paper := PAPER.get(measure):
         axes.scatter(x + 0.22, paper, 50, style.INK, marker="<")
 
 
-def panels(labels: list[str]) -> tuple[Figure, dict[str, Axes]]:
-    figure = style.new_figure(9, 3.7)
-    both = dict(zip(COLUMNS, figure.subplots(1, 2, sharey=True), strict=True))
-    for column, axes in both.items():
-        axes.set(title=COLUMNS[column], ylim=(-3, 103), xlim=(-0.5, len(labels) - 0.5))
+def panels(
+    labels: list[str], shown: dict[str, tuple[str, str]] = PANELS
+) -> tuple[Figure, list[Axes]]:
+    figure = style.new_figure(4 + 2.5 * len(shown), 3.7)
+    row = list(figure.subplots(1, len(shown), sharey=True))
+    for axes, (title, (_, column)) in zip(row, shown.items(), strict=True):
+        axes.set(title=title, ylim=(-3, 103), xlim=(-0.5, len(labels) - 0.5))
         axes.set_xticks(range(len(labels)), labels)
         axes.spines[["top", "right"]].set_visible(False)
-    first = both["final_answer"]
+        if column == "final_answer":
+            axes.axhline(50, color=style.FAINT, linestyle="--", zorder=0)
+    first = row[0]
     first.set_ylabel("held-out accuracy, %")
-    first.axhline(50, color=style.FAINT, linestyle="--", zorder=0)
     first.plot([], [], color=style.INK, lw=2.5, label="mean")
     first.scatter(
         [], [], 16, "white", edgecolors=style.INK, label=f"under {NEAR_PERFECT:g}% within"
     )
-    return style.whole(figure), both
+    return style.whole(figure), row
 
 
 def figure_1(table: pd.DataFrame) -> Figure:
     splits = ("rows", "columns", "digits")
-    figure, both = panels([split.capitalize() for split in splits])
+    figure, row = panels([split.capitalize() for split in splits])
     for index, (regime, label) in enumerate(REGIMES.items()):
         colour = style.SERIES[index]
-        both["final_answer"].scatter([], [], 16, colour, label=label)
-        for column, axes in both.items():
+        row[0].scatter([], [], 16, colour, label=label)
+        for axes, score in zip(row, PANELS.values(), strict=True):
             for x, split in enumerate(splits):
-                measure = Measure(f"{split}-{regime}", column=column)
+                measure = Measure(f"{split}-{regime}", *score)
                 dots(axes, table, measure, x + 0.28 * (index - 1), colour)
     figure.legend(loc="outside lower center", ncols=5, frameon=False)
     return figure
@@ -91,12 +99,12 @@ def figure_2() -> Figure:
 
 
 def figure_3(table: pd.DataFrame) -> Figure:
-    figure, both = panels(list(POSITIONS.values()))
-    for column, axes in both.items():
+    figure, row = panels(list(POSITIONS.values()))
+    for axes, score in zip(row, PANELS.values(), strict=True):
         for x, name in enumerate(POSITIONS):
-            dots(axes, table, Measure(f"digits-{name}", column=column), x, style.TRAINED)
-    both["final_answer"].scatter([], [], 16, style.TRAINED, label="a seed")
-    both["final_answer"].scatter([], [], 50, style.INK, marker="<", label="the paper's mean")
+            dots(axes, table, Measure(f"digits-{name}", *score), x, style.TRAINED)
+    row[0].scatter([], [], 16, style.TRAINED, label="a seed")
+    row[0].scatter([], [], 50, style.INK, marker="<", label="the paper's mean")
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure
 
@@ -107,12 +115,20 @@ def main() -> None:
         "--study", type=Path, default=ROOT / "results/study", help="a sweep's folder"
     )
     parser.add_argument("--mistakes", type=Path, default=ROOT / "results/mistakes", help="likewise")
+    parser.add_argument(
+        "--strict",
+        type=Path,
+        default=ROOT / "results/strict",
+        help="a sweep's folder, with strict scores for the runs that have none of their own",
+    )
     parser.add_argument("--out", type=Path, default=ROOT / "results/reproduction")
     args = parser.parse_args()
-    for folder in (args.study, args.mistakes):
+    folders = args.study, args.mistakes, args.strict
+    for folder in folders:
         if not (folder / "table.csv").is_file():
             parser.error(f"{folder} has no table.csv; run its file in probes/sweeps/ first")
-    table, mistakes = (pd.read_csv(folder / "table.csv") for folder in (args.study, args.mistakes))
+    study, mistakes, strict = (pd.read_csv(folder / "table.csv") for folder in folders)
+    table = with_strict_scores(study, strict)
     args.out.mkdir(parents=True, exist_ok=True)
     for number, figure in enumerate((figure_1(table), figure_2(), figure_3(table)), 1):
         if number == 1 and not table["condition"].str.endswith(tuple(REGIMES)).any():

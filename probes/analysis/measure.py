@@ -1,4 +1,4 @@
-"""Measure the figures in docs/results.md again, into results/. Pause other jobs first."""
+"""Measure the manual's other figures again, into results/. Pause other jobs first."""
 
 import argparse
 import json
@@ -43,14 +43,15 @@ def hardware() -> dict[str, object]:
 
 
 def data() -> None:
+    trained = si.CONDITIONS["digits-unpadded"].split.trained
     start = time.perf_counter()
-    problems = si.hidden_singles(
-        110_000, si.CONDITIONS["digits-unpadded"].split.trained, pool="train"
-    )
+    problems = si.hidden_singles(110_000, trained, pool="train")
     n_tokens = problems.tokens.size
     seconds = round(time.perf_counter() - start, 1)
     content = {"problems": len(problems), "tokens": n_tokens, "seconds": seconds, **hardware()}
-    write("data.json", {**content, "audit": si.audit_shortcuts(problems)})
+    strict = si.hidden_singles(110_000, trained, pool="train", strict=True)
+    audits = {"audit": si.audit_shortcuts(problems), "strict_audit": si.audit_shortcuts(strict)}
+    write("data.json", {**content, **audits})
 
 
 def updates() -> None:

@@ -4,7 +4,7 @@ import sys
 import figures
 import pandas as pd
 import pytest
-from claims import difference_interval, judge
+from claims import Measure, difference_interval, judge, with_strict_scores
 from conftest import ROOT
 
 import sudoku_interp as si
@@ -22,8 +22,8 @@ MISTAKES = pd.DataFrame(
 
 def made_up(held_out, seeds=5):
     return pd.DataFrame(
-        {"condition": name, "seed": seed, "set": kind, "part": "all"}
-        | dict.fromkeys(figures.COLUMNS, value - 0.004 * seed)
+        {"condition": name, "recipe": "fast-2", "seed": seed, "set": kind, "part": "all"}
+        | dict.fromkeys(["final_answer", "whole_sequence"], value - 0.004 * seed)
         for name in si.CONDITIONS
         for seed in range(seeds)
         for kind, value in (("within", 1), ("held_out", held_out.get(name, 0.5)))
@@ -55,6 +55,26 @@ def test_whole_sequences_get_a_verdict_of_their_own():
     assert pd.isna(claims.loc["Errors fall only on empty cells", "whole_verdict"])
 
 
+def test_strict_problems_get_a_verdict_from_the_seeds_that_have_such_scores():
+    strict = made_up({"digits-padded": 0.944, "digits-alibi": 0.7}, seeds=3)
+    strict = strict.query("condition != 'digits-srl' or seed == 0")
+    claims = judge(with_strict_scores(made_up({}), strict), MISTAKES).set_index("claim")
+    shown = claims[["value", "strict_value", "strict_verdict"]]
+    assert list(shown.loc["Padding helps"]) == [0, 44.4, "holds"]
+    assert list(shown.loc["ALiBi helps"]) == [0, 20, "holds, at another size"]
+    assert list(shown.loc["Sorted random labels help"]) == [0, 0.4, "too few runs"]
+
+
+def test_a_run_takes_strict_scores_only_from_its_own_model_and_keeps_any_that_it_has():
+    study, strict = made_up({}, seeds=3), made_up({"digits-padded": 0.9})
+    own = study.query("seed == 0")
+    study = pd.concat([study, own.assign(set="strict_" + own["set"])], ignore_index=True)
+    strict.loc[strict["seed"] == 1, "recipe"] = "fast-1"
+    scores = Measure("digits-padded").on_strict_problems.by_seed(with_strict_scores(study, strict))
+    assert scores.to_dict() == pytest.approx({0: 50, 2: 89.2})
+    assert len(scores) == 2
+
+
 def test_the_interval_is_welch_s():
     # Equal variances of 1 and three a side: 4 degrees of freedom, whose t is 2.776.
     half = 2.776 * (2 / 3) ** 0.5
@@ -78,10 +98,12 @@ def test_first_mistakes_account_for_every_reply():
 
 @pytest.mark.slow
 def test_one_command_draws_every_figure(tmp_path, monkeypatch):
-    for name, table in (("study", made_up({"digits-padded": 0.9})), ("mistakes", MISTAKES)):
+    study = made_up({"digits-padded": 0.9})
+    tables = {"study": study, "mistakes": MISTAKES, "strict": made_up({}, seeds=1)}
+    for name, table in tables.items():
         (tmp_path / name).mkdir()
         table.to_csv(tmp_path / name / "table.csv")
-    folders = [f"--{name}={tmp_path / name}" for name in ("study", "mistakes", "out")]
+    folders = [f"--{name}={tmp_path / name}" for name in (*tables, "out")]
     monkeypatch.setattr(sys, "argv", ["figures.py", *folders])
     figures.main()
     made = {path.name for path in (tmp_path / "out").iterdir()}
