@@ -8,7 +8,7 @@ from torch import Tensor
 from sudoku_interp.engine.runner import Run
 from sudoku_interp.engine.sites import DEFAULT_KINDS, make_sites
 from sudoku_interp.errors import InputError
-from sudoku_interp.model.fast_paths import needs_plain_passes
+from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.generation import generate
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import measuring
@@ -77,8 +77,10 @@ def _check_training(model: HookedSudokuTransformer, problems: Problems) -> None:
 def _check_generation(
     model: HookedSudokuTransformer, problems: Problems, tokens: Tensor, plain: Tensor
 ) -> None:
-    if not needs_plain_passes(model):
-        cache, ids = KeyValueCache.of_grid(model, tokens[:, :N_CELLS]), model.position_ids(tokens)
+    if not what_is_changed(model):
+        ids, end = model.position_ids(tokens), problems.format.position("question")
+        grid, prompt = tokens[:, :N_CELLS], tokens[:, N_CELLS : N_CELLS + end]
+        cache = KeyValueCache.of_prompted_grid(model, grid, prompt, ids[:, :end])
         for at in range(N_CELLS, tokens.shape[1]):
             logits, cache = cache.extend(tokens[:, at : at + 1], ids[:, : at + 1 - N_CELLS])
             _require_equal("generation's key-value cache", logits[:, 0], plain[:, at])

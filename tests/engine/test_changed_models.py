@@ -303,7 +303,11 @@ def test_verify_finds_what_is_wrong(model, monkeypatch):
         si.verify(model)
     for name, broken, message in (
         ("model.kv_cache._joined", lambda a, b: torch.cat([b, a], dim=1), "generation"),
-        ("model.shared_grid._embed", lambda m, text: m.embed_text(text.words), "training's pass"),
+        (
+            "model.shared_grid.embed_words",
+            lambda m, words, _: m.embed_text(words),
+            "training's pass",
+        ),
         ("engine.packing.Pack._rotated", lambda self, x, at: -x.abs(), "patching"),
     ):
         with monkeypatch.context() as patch:

@@ -65,6 +65,18 @@ def test_answers_first_equal_plain_passes_when_the_grid_sees_the_prompt():
     assert (generate_answers_first(model, problems) == plain).all()
 
 
+def test_verify_checks_the_cache_of_a_grid_that_sees_the_prompt(monkeypatch):
+    model = tiny_model(grid_sees_prompt=True)
+    si.verify(model)
+    monkeypatch.setattr(
+        KeyValueCache,
+        "of_prompted_grid",
+        lambda model, grid, *_: KeyValueCache.of_grid(model, grid),
+    )
+    with pytest.raises(si.InputError, match="generation's key-value cache"):
+        si.verify(model)
+
+
 def test_patching_follows_a_grid_that_sees_the_prompt():
     model = tiny_model(grid_sees_prompt=True)
     pairs = si.Pairs(HIDDEN[::2], HIDDEN[1::2])
