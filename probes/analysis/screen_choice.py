@@ -1,8 +1,9 @@
 """Pick a reading of the paper from the finished screen, and write the sweep that confirms it.
 
 A reading takes one side of every factor. Its predicted accuracy in a condition is the condition's
-mean plus or minus half of each factor's effect there. Its margin is the smallest distance by which
-the four predictions clear their aims, so a negative margin predicts a miss.
+mean plus or minus half of each factor's effect there, plus a term for one pair of factors that
+interact. Its margin is the smallest distance by which the four predictions clear their aims, so a
+negative margin predicts a miss.
 """
 
 import argparse
@@ -10,7 +11,7 @@ from itertools import product
 from pathlib import Path
 
 import pandas as pd
-from screen_effects import DESIGN, ROOT, effects, read_runs
+from screen_effects import DESIGN, ROOT, effects, read_runs, readings_of
 
 FAILING, CURES = DESIGN["CONDITIONS"][0], DESIGN["CONDITIONS"][1:]
 #: The aims for strict held-out final answers, in percent.
@@ -18,6 +19,14 @@ FAILS_BELOW, CURED_ABOVE = 65, 90
 CONFIRMATION_SEEDS = [400, 401, 402, 403]
 #: How ALiBi is read has no bearing on how sorted labels are, so each gets its own choice.
 _PER_CONDITION = "scheme"
+#: A digit with its own embedding makes a model write the wrong question word, unless it is given.
+_INTERACTING = ("own_digits", "question")
+
+
+def _agreement(readings: pd.DataFrame) -> "pd.Series[int]":
+    """Return 1 where both interacting factors take the same side, and otherwise -1."""
+    first, second = (readings[name] for name in _INTERACTING)
+    return 2 * (first == second).astype(int) - 1
 
 
 def _choice(factor: str, condition: str) -> str:
@@ -36,6 +45,9 @@ def rank_readings(runs: pd.DataFrame) -> pd.DataFrame:
     sizes = table.pivot_table("effect", "choice", "condition", fill_value=0, sort=False)
     readings = pd.DataFrame(product((False, True), repeat=len(sizes)), columns=sizes.index)
     predicted = (readings - 0.5) @ sizes + runs.groupby("condition")["final_answer"].mean()
+    signed = runs["final_answer"] * _agreement(readings_of(runs))
+    for condition, size in signed.groupby(runs["condition"]).mean().items():
+        predicted[condition] += size * _agreement(readings)
     room = predicted[list(CURES)] - CURED_ABOVE
     room[FAILING] = FAILS_BELOW - predicted[FAILING]
     ranked = readings.join(predicted).assign(margin=room.min(axis=1))

@@ -34,6 +34,15 @@ def test_the_best_reading_is_the_planted_one():
     assert list(best[choices]) == [True, False, True, False]
 
 
+def test_a_loss_that_the_supplied_question_word_removes_is_not_held_against_own_digits():
+    runs = made_up()
+    levels = pd.DataFrame(map(DESIGN["levels"], runs["run"]))
+    runs["final_answer"] -= 45 * (levels["own_digits"] & ~levels["question"])
+    best = rank_readings(runs).iloc[0]
+    assert list(best[["own_digits", "question"]]) == [True, True]
+    assert list(best[list(PLANTED)]) == pytest.approx([60, 95, 93, 94])
+
+
 def test_the_confirmation_applies_one_reading_to_five_conditions_on_fresh_pilot_seeds(tmp_path):
     (path := tmp_path / "s.toml").write_text(confirmation_file(rank_readings(made_up()).iloc[0]))
     jobs = [job.settings for job in SweepFile.read(path).jobs({})]
