@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from claims import Measure, difference_interval, verdict
-from figures import PANELS, dots, panels
+from figures import PANELS, side_by_side
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -53,11 +53,8 @@ def predictions(table: pd.DataFrame) -> pd.DataFrame:
 def draw_predictions(table: pd.DataFrame) -> Figure:
     names = [BASE, *dict.fromkeys(condition for condition, *_ in PREDICTIONS)]
     shown = {title: score for title, score in PANELS.items() if score[0] == "held_out"}
-    figure, row = panels([name.removeprefix("digits-") for name in names], shown)
-    for axes, score in zip(row, shown.values(), strict=True):
-        for x, name in enumerate(names):
-            dots(axes, table, Measure(name, *score), x, style.TRAINED)
-    row[0].scatter([], [], 16, style.TRAINED, label="a seed")
+    labels = {name: name.removeprefix("digits-") for name in names}
+    figure, _ = side_by_side(table, labels, shown)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
 

@@ -125,9 +125,17 @@ def _gap(table: pd.DataFrame, first: Measure, second: Measure) -> tuple[float, f
     return mean_interval(a - b) if is_paired else difference_interval(a, b)
 
 
-def _against_the_paper(plain: str, found: tuple[float, float, float], size: float | None) -> str:
-    is_excluded = size is not None and (size < found[1] or size > found[2])
-    return _WITH_ANOTHER_SIZE.get(plain, plain) if is_excluded else plain
+def _outcome(
+    found: Any, bound: float, above: bool, size: float | None = None, prefix: str = ""
+) -> dict[str, Any]:
+    """Return the columns of one interval and its verdict. `size` is the paper's own figure."""
+    value, low, high = found
+    said = verdict(low, high, bound, above)
+    if size is not None and (size < low or size > high):
+        said = _WITH_ANOTHER_SIZE.get(said, said)
+    numbers = {"value": value, "low": low, "high": high}
+    rounded = {prefix + name: np.round(number, 1) for name, number in numbers.items()}
+    return {**rounded, f"{prefix}verdict": said}
 
 
 def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
@@ -138,35 +146,38 @@ def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
     """
     rows: list[dict[str, Any]] = []
 
-    def add(claim: str, paper: str, sides: list[Any], found: Any, bound: float, up: bool) -> None:
+    def add(
+        claim: str,
+        paper: str,
+        sides: list[Any],
+        found: Any,
+        bound: float,
+        up: bool,
+        size: float | None = None,
+    ) -> None:
         means = (f"{np.mean(side):.1f}" if len(side) else "not run" for side in sides)
+        outcome = _outcome(found, bound, up, size)
+        said = outcome.pop("verdict")
         rows.append(
             {
                 "claim": claim,
                 "paper": paper,
                 "ours": " against ".join(means),
                 "seeds": " and ".join(str(len(side)) for side in sides),
-                **dict(zip(("value", "low", "high"), np.round(found, 1), strict=True)),
+                **outcome,
                 "needs": f"{'over' if up else 'under'} {bound:g}",
-                "verdict": verdict(found[1], found[2], bound, up),
+                "verdict": said,
             }
         )
 
     for claim, paper, size, first, second, bound, above in _comparisons():
         sides = [first.by_seed(table), second.by_seed(table)]
-        found = _gap(table, first, second)
-        add(claim, paper, sides, found, bound, above)
-        rows[-1]["verdict"] = _against_the_paper(rows[-1]["verdict"], found, size)
+        add(claim, paper, sides, _gap(table, first, second), bound, above, size)
+        strict = _gap(table, first.on_strict_problems, second.on_strict_problems)
+        rows[-1] |= _outcome(strict, bound, above, size, prefix="strict_")
         # The paper gives its figures for final answers, so whole sequences are not held to them.
-        for name, pair, paper_size in (
-            ("strict", (first.on_strict_problems, second.on_strict_problems), size),
-            ("whole", (first.of_whole_sequences, second.of_whole_sequences), None),
-        ):
-            found = _gap(table, *pair)
-            names = (f"{name}_{part}" for part in ("value", "low", "high"))
-            rows[-1] |= dict(zip(names, np.round(found, 1), strict=True))
-            plain = verdict(found[1], found[2], bound, above)
-            rows[-1][f"{name}_verdict"] = _against_the_paper(plain, found, paper_size)
+        whole = _gap(table, first.of_whole_sequences, second.of_whole_sequences)
+        rows[-1] |= _outcome(whole, bound, above, prefix="whole_")
     failing = mistakes[100 * mistakes["wrong"] / mistakes["problems"] >= MATERIAL]
     for claim, column in (
         ("Errors fall only on empty cells", "only_empty_cells"),

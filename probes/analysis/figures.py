@@ -98,12 +98,21 @@ def figure_2() -> Figure:
     return si.figure_2(model, twins[int(np.argsort(lost)[len(lost) // 2])]).plot(layer)
 
 
-def figure_3(table: pd.DataFrame) -> Figure:
-    figure, row = panels(list(POSITIONS.values()))
-    for axes, score in zip(row, PANELS.values(), strict=True):
-        for x, name in enumerate(POSITIONS):
-            dots(axes, table, Measure(f"digits-{name}", *score), x, style.TRAINED)
+def side_by_side(
+    table: pd.DataFrame, labels: dict[str, str], shown: dict[str, tuple[str, str]] = PANELS
+) -> tuple[Figure, list[Axes]]:
+    """Draw a column of seeds for each condition in `labels`, which gives each its label."""
+    figure, row = panels(list(labels.values()), shown)
+    for axes, score in zip(row, shown.values(), strict=True):
+        for x, condition in enumerate(labels):
+            dots(axes, table, Measure(condition, *score), x, style.TRAINED)
     row[0].scatter([], [], 16, style.TRAINED, label="a seed")
+    return figure, row
+
+
+def figure_3(table: pd.DataFrame) -> Figure:
+    labels = {f"digits-{name}": label for name, label in POSITIONS.items()}
+    figure, row = side_by_side(table, labels)
     row[0].scatter([], [], 50, style.INK, marker="<", label="the paper's mean")
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure

@@ -76,7 +76,7 @@ def what_is_changed(model: Network) -> str | None:
 
 
 def needs_plain_passes(model: Network) -> bool:
-    """Return whether only `forward` on whole sequences is known to give the model's outputs."""
+    """Return whether patching must run `forward` on whole sequences to give the true outputs."""
     return model.cfg.grid_sees_prompt or what_is_changed(model) is not None
 
 
