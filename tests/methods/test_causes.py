@@ -12,6 +12,7 @@ import sudoku_interp as si
 from sudoku_interp import InputError
 from sudoku_interp.diagnosis.editing.design import Design
 from sudoku_interp.diagnosis.editing.refit import Refitter
+from sudoku_interp.diagnosis.editing.repair import _Search
 from sudoku_interp.methods.attention_score_patching import patch_attention_to_digit
 from sudoku_interp.storage.checkpoints import Provenance
 from sudoku_interp.storage.shipped import most_failing
@@ -143,6 +144,30 @@ def test_a_refit_moves_toward_the_naked_single_plus_the_offset(norm, positions, 
     before = distance()
     assert Refitter(model, design).apply(model, range(3), 1.0, prompt) == 10
     assert distance() < 0.9 * before
+
+
+@pytest.mark.parametrize("lines", [1, 5])
+def test_an_edit_gives_each_text_as_many_learned_labels_as_it_has_words(lines):
+    model = with_condition(tiny_model("pre", "srl-learned"), naked_lines=lines)
+    design = Design(model, 16, np.random.default_rng(0))
+    lengths = design.counts.sum(axis=1) + 1 - 36
+    assert len(set(lengths)) > 1
+    assert [len(row.unique()) for row in design.ids] == lengths.tolist()
+    assert design.ids[:16].equal(design.ids[16:32])
+    for tokens, ids, _ in design.naked(design.held_out):
+        assert ids.equal(
+            model.positions.draw(16, model.cfg.srl_seed, tokens.shape[1] - 36)[:, : ids.shape[1]]
+        )
+
+
+def test_an_edit_is_judged_on_the_labels_that_scoring_uses(monkeypatch):
+    model, seen = with_condition(tiny_model("pre", "srl-learned"), naked_lines=1), []
+    search, embed = _Search(model, [0], 8, 0), model.positions.embed
+    monkeypatch.setattr(model.positions, "embed", lambda ids: seen.append(ids) or embed(ids))
+    search.accuracy(model, "naked_single")
+    length = len(search.sets["naked_single"].format)
+    wanted = model.positions.draw(8, model.cfg.srl_seed, length)[:, : length - 1]
+    assert sorted(torch.cat(seen).tolist()) == sorted(wanted.tolist())
 
 
 def test_a_second_fit_stresses_the_answers_that_the_first_turned(model):

@@ -22,6 +22,13 @@ def _prompt(form: Format) -> Int[np.ndarray, "2"]:
     return N_CELLS + np.array([form.position("candidate"), form.position("question")])
 
 
+def _position_ids(model: HookedSudokuTransformer, n: int, length: int) -> Int[Tensor, "n max_text"]:
+    ids = scoring_ids(model, n, length)
+    if ids is None:
+        ids = model.positions.ids(1, MAX_TEXT, model.device).expand(n, -1)
+    return ids.to(model.device)
+
+
 class Design:
     """Rows of held-out Hidden Singles, the same with trained digits, and then the two subtasks."""
 
@@ -57,10 +64,11 @@ class Design:
         self.readouts = N_CELLS + HIDDEN_SINGLE.line_positions("readout")
         self.naked_rows = np.arange(len(self.tokens))[-len(sets[-1]) :]
 
-        ids = scoring_ids(model, len(self.tokens) - n)
-        if ids is None:
-            ids = model.positions.ids(1, MAX_TEXT, self.device).expand(len(self.tokens) - n, -1)
-        self.ids = torch.cat([ids[:n], ids]).to(self.device)
+        # Learned labels depend on a text's length, so each set takes its rows from its own draw.
+        sizes = list(map(len, sets[1:]))
+        draws = [_position_ids(model, sum(sizes), len(s.format)) for s in sets[1:]]
+        ids = torch.cat([draw.split(sizes)[i] for i, draw in enumerate(draws)])
+        self.ids, self._naked_ids = torch.cat([ids[:n], ids]), draws[-1][:n]
 
     def naked(self, hidden: Problems) -> Iterator[tuple[Tensor, Tensor, Int[np.ndarray, "at"]]]:
         """Tokens and ids of Naked Singles that mirror some rows, and the positions to take.
@@ -75,5 +83,5 @@ class Design:
             ).as_naked_singles(self.condition.naked_layout)
             at = N_CELLS + window.format.line_positions("readout")[done - first :]
             at = at if done else np.r_[_prompt(window.format), at]
-            yield send(window.tokens, self.device), self.ids[: self.n, : len(window.format)], at
+            yield send(window.tokens, self.device), self._naked_ids[:, : len(window.format)], at
             done = first + lines

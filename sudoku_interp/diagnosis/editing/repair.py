@@ -13,11 +13,10 @@ from sudoku_interp.diagnosis.editing.refit import Refitter, Weights
 from sudoku_interp.errors import InputError, check_int, listed
 from sudoku_interp.model.block import unrotated
 from sudoku_interp.model.fast_paths import what_is_changed
-from sudoku_interp.model.generation import writes_correctly
 from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
 from sudoku_interp.model.hooks import check_model, measuring
 from sudoku_interp.model.memory import most_under_own_budget
-from sudoku_interp.model.scoring import HELD_OUT, WITHIN, generated_sets, scoring_ids
+from sudoku_interp.model.scoring import HELD_OUT, WITHIN, generated_sets, whole_sequence_accuracy
 
 #: What an edit may cost each trained task, on the problems that choose it. For Hidden Singles that
 #: is under one point, because the best of several edits does a little worse on fresh problems.
@@ -75,8 +74,7 @@ class _Search:
         self.refitter = Refitter(self.model, self.design)
 
     def accuracy(self, model: HookedSudokuTransformer, name: str) -> float:
-        some = self.sets[name]
-        return float(writes_correctly(model, some, scoring_ids(model, len(some))).mean())
+        return whole_sequence_accuracy(model, self.sets[name])
 
     def fit(self, plan: _Plan, care: float, emphasis: Weights | float = 1.0) -> _Trial:
         model = plan.start._copy()
