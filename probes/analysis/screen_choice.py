@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 
 import pandas as pd
-from screen_effects import DESIGN, ROOT, effects, read_runs, readings_of
+from screen_effects import DESIGN, INTERACTION, ROOT, effects, read_runs, terms_of
 
 FAILING, CURES = DESIGN["CONDITIONS"][0], DESIGN["CONDITIONS"][1:]
 #: The aims for strict held-out final answers, in percent.
@@ -19,14 +19,6 @@ FAILS_BELOW, CURED_ABOVE = 65, 90
 CONFIRMATION_SEEDS = [400, 401, 402, 403]
 #: How ALiBi is read has no bearing on how sorted labels are, so each gets its own choice.
 _PER_CONDITION = "scheme"
-#: A digit with its own embedding makes a model write the wrong question word, unless it is given.
-_INTERACTING = ("own_digits", "question")
-
-
-def _agreement(readings: pd.DataFrame) -> "pd.Series[int]":
-    """Return 1 where both interacting factors take the same side, and otherwise -1."""
-    first, second = (readings[name] for name in _INTERACTING)
-    return 2 * (first == second).astype(int) - 1
 
 
 def _choice(factor: str, condition: str) -> str:
@@ -43,11 +35,9 @@ def rank_readings(runs: pd.DataFrame) -> pd.DataFrame:
     ]
     table = table.assign(choice=list(map(_choice, table["factor"], table["condition"])))
     sizes = table.pivot_table("effect", "choice", "condition", fill_value=0, sort=False)
-    readings = pd.DataFrame(product((False, True), repeat=len(sizes)), columns=sizes.index)
-    predicted = (readings - 0.5) @ sizes + runs.groupby("condition")["final_answer"].mean()
-    signed = runs["final_answer"] * _agreement(readings_of(runs))
-    for condition, size in signed.groupby(runs["condition"]).mean().items():
-        predicted[condition] += size * _agreement(readings)
+    choices = sizes.index.drop(INTERACTION)
+    readings = pd.DataFrame(product((False, True), repeat=len(choices)), columns=choices)
+    predicted = terms_of(readings) @ sizes + runs.groupby("condition")["final_answer"].mean()
     room = predicted[list(CURES)] - CURED_ABOVE
     room[FAILING] = FAILS_BELOW - predicted[FAILING]
     ranked = readings.join(predicted).assign(margin=room.min(axis=1))

@@ -1,7 +1,8 @@
 """Estimate each factor's effect on strict held-out accuracy from the screen's finished runs.
 
 An effect is the accuracy under a factor's other reading minus that under ours, in points. It is a
-least-squares estimate with a mean for each condition, and its interval is Student's at 95%.
+least-squares estimate with a mean for each condition and one interaction, and its interval is
+Student's at 95%.
 """
 
 import argparse
@@ -21,6 +22,12 @@ RESPONSES = {"final_answer": "final answer", "whole_sequence": "whole sequence"}
 BLOCK = 16
 #: Fewer residual degrees of freedom than this give an interval too wide to draw.
 _FEWEST_SPARE = 4
+#: A digit with its own embedding makes a model write the wrong question word, unless it is given.
+#: This term is how much more the embedding gains with the word supplied than without.
+INTERACTION = "own_digits with question"
+_LABELS = {name: factor.label for name, factor in DESIGN["FACTORS"].items()} | {
+    INTERACTION: "interaction of the first two"
+}
 
 
 def read_runs(folder: Path) -> pd.DataFrame:
@@ -47,10 +54,16 @@ def readings_of(runs: pd.DataFrame) -> pd.DataFrame:
     return factors
 
 
+def terms_of(readings: pd.DataFrame) -> pd.DataFrame:
+    """Return each factor as minus or plus a half, and the interaction as a product of two."""
+    terms = readings - 0.5
+    return terms.assign(**{INTERACTION: terms["own_digits"] * terms["question"]})
+
+
 def _fit(runs: pd.DataFrame, response: str) -> pd.DataFrame:
     """Return each factor's effect in these runs, or no rows if they cannot settle them all."""
     factors = readings_of(runs)
-    factors = factors.loc[:, factors.any()]
+    factors = terms_of(factors.loc[:, factors.any()])
     x = pd.concat([factors, pd.get_dummies(runs["condition"])], axis=1).to_numpy(float)
     spare = len(x) - x.shape[1]
     if spare < _FEWEST_SPARE or np.linalg.matrix_rank(x) < x.shape[1]:
@@ -81,7 +94,7 @@ def effects(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def draw(table: pd.DataFrame) -> Figure:
-    panels, names = table.groupby("condition", sort=False), list(DESIGN["FACTORS"])
+    panels, names = table.groupby("condition", sort=False), list(_LABELS)
     figure = Figure(figsize=(4 + 2.2 * len(panels), 4.5), layout="constrained")
     grid = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (condition, rows) in zip(grid, panels, strict=True):
@@ -91,7 +104,7 @@ def draw(table: pd.DataFrame) -> Figure:
             axes.errorbar(some["effect"], places, xerr=half, fmt="o", markersize=4, label=label)
         axes.axvline(0, color="grey", linewidth=0.8)
         axes.set_title(f"{condition}\n{rows['runs'].max()} runs", fontsize=10)
-    grid[0].set_yticks(range(len(names)), [DESIGN["FACTORS"][name].label for name in names])
+    grid[0].set_yticks(range(len(names)), list(_LABELS.values()))
     grid[0].invert_yaxis()
     figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.supxlabel("change in strict held-out accuracy, in points", fontsize=10)

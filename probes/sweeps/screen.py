@@ -2,9 +2,9 @@
 
     python probes/sweeps/screen.py    # writes probes/sweeps/screen.toml
 
-It is a fractional factorial of 128 runs. Run numbers count from 0, and a factor takes its other
-reading in the runs whose number has an odd count of ones under the factor's mask. The lowest two
-bits choose the condition. docs/screen.md says what the design can tell apart.
+It is the first 96 runs of a fractional factorial of 128. Run numbers count from 0, and a factor
+takes its other reading in the runs whose number has an odd count of ones under the factor's mask.
+The lowest two bits choose the condition. docs/screen.md says what the design can tell apart.
 """
 
 import json
@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-N_RUNS, FIRST_SEED = 128, 200
+N_RUNS, FIRST_SEED = 96, 200
 CONDITIONS = ("digits-unpadded", "digits-padded", "digits-alibi", "digits-srl")
 #: The screen does not train this condition, but the reading that it picks is confirmed on it too.
 COLUMNS = "columns-simultaneous"

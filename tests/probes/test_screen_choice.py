@@ -14,7 +14,7 @@ PLANTED = {
 }
 
 
-def made_up(n=128):
+def made_up(n=96):
     rows = []
     for run in range(n):
         condition, levels = DESIGN["condition_of"](run), DESIGN["levels"](run)
@@ -60,4 +60,4 @@ def test_the_confirmation_applies_one_reading_to_five_conditions_on_fresh_pilot_
 
 def test_no_reading_is_picked_from_part_of_the_screen():
     with pytest.raises(ValueError, match="16 runs remain"):
-        rank_readings(made_up(112))
+        rank_readings(made_up(80))

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from conftest import ROOT
-from screen_effects import DESIGN, draw, effects, read_runs
+from screen_effects import DESIGN, INTERACTION, draw, effects, read_runs
 
 
 def made_up(n):
@@ -19,16 +19,39 @@ def made_up(n):
 
 
 def test_planted_effects_are_found_in_their_own_conditions():
-    table = effects(made_up(128))
+    table = effects(made_up(96))
     final = table[table["response"] == "final_answer"].set_index(["condition", "factor"])
     expected = pd.Series(0, index=final.index)
     expected.loc[:, "dropout"] = 10
     expected["digits-alibi", "scheme"], expected["all conditions", "scheme"] = 30, 15
-    assert np.allclose(final["effect"], expected, atol=1.2)
+    error = (final["effect"] - expected).abs()
+    assert error.drop(INTERACTION, level="factor").max() < 1.5
+    assert error.max() < 3
     assert ("digits-padded", "scheme") not in final.index
-    # With 16 runs a side, noise of 1 and 22 degrees of freedom, half an interval is 0.73.
-    assert (final["high"] - final["effect"])["digits-padded"].mean() == pytest.approx(0.73, abs=0.2)
     assert len(draw(table).axes) == 5
+
+
+def test_an_interval_is_student_s_for_a_difference_of_two_means():
+    runs = made_up(96)
+    levels = pd.DataFrame(map(DESIGN["levels"], runs["run"]))
+    # No term of the fit can explain scores that alternate by block, so they are noise of exactly 1.
+    runs["final_answer"] = 2.0 * (runs["run"] // 16 % 2) - 1
+    row = effects(runs).set_index(["condition", "response", "factor"]).sort_index()
+    row = row.loc["all conditions", "final_answer", "dropout"]
+    assert levels["dropout"].sum() == 48
+    assert row["effect"] == pytest.approx(0, abs=1e-9)
+    spare = 96 - 4 - 11
+    assert row["high"] == pytest.approx(1.9897 * np.sqrt(96 / spare * (1 / 48 + 1 / 48)), abs=1e-3)
+
+
+def test_the_interaction_is_not_mistaken_for_another_factor():
+    runs = made_up(96)
+    levels = pd.DataFrame(map(DESIGN["levels"], runs["run"]))
+    runs["final_answer"] = 80 - 40 * (levels["own_digits"] & ~levels["question"])
+    final = effects(runs).query("response == 'final_answer'")
+    expected = final["factor"].map({"own_digits": -20, "question": 20, INTERACTION: 40}).fillna(0)
+    assert final["condition"].nunique() == 5
+    assert np.allclose(final["effect"], expected)
 
 
 def test_only_complete_blocks_count():

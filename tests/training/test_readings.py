@@ -127,7 +127,7 @@ def test_the_screen_s_sweep_file_is_its_design_on_pilot_seeds():
     assert path.read_text() == SCREEN["sweep_file"]()
     jobs = SweepFile.read(path).jobs({})
     assert {job.settings["pool"] for job in jobs} == {"validation"}
-    assert len({job.settings["seed"] for job in jobs} - set(range(100))) == 128
+    assert len({job.settings["seed"] for job in jobs} - set(range(100))) == 96
 
 
 def test_the_screen_separates_what_its_page_says():
@@ -136,10 +136,12 @@ def test_the_screen_separates_what_its_page_says():
     names = np.array([SCREEN["condition_of"](run) for run in runs])
     assert set(Counter(names[:16]).values()) == {4}
     conditions = np.array([names == name for name in SCREEN["CONDITIONS"]])
-    for start in range(0, 128, 16):
+    for start in range(0, 96, 16):
         block = np.vstack([factors, conditions])[:, start : start + 16]
         assert (block @ block.T == np.diag([16] * 10 + [4] * 4)).all()
     in_each = (factors[:, None] * conditions).reshape(40, -1)
-    assert (factors[:, :64] @ in_each[:, :64].T == np.eye(10).repeat(4, axis=1) * 16).all()
-    assert (in_each @ in_each.T == 32 * np.eye(40)).all()
-    assert not (in_each @ np.array([a * b for a, b in combinations(factors, 2)]).T).any()
+    pairs = np.array([a * b for a, b in combinations(factors, 2)])
+    assert np.linalg.matrix_rank(in_each) == 40
+    assert set(np.abs(in_each @ in_each.T - 24 * np.eye(40)).ravel()) == {0, 24 / 3}
+    assert set(np.abs(in_each @ pairs.T).ravel()) == {0, 24 / 3}
+    assert set(np.abs(factors @ pairs.T).ravel()) == {0, 96 / 3}
