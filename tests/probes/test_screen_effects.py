@@ -25,9 +25,12 @@ def test_planted_effects_are_found_in_their_own_conditions():
     expected.loc[:, "dropout"] = 10
     expected["digits-alibi", "scheme"], expected["all conditions", "scheme"] = 30, 15
     error = (final["effect"] - expected).abs()
-    assert error.drop(INTERACTION, level="factor").max() < 1.5
-    assert error.max() < 3
+    assert error.drop(INTERACTION, level="factor").max() < 1.2
+    # The interaction is a difference of two effects, so its error is twice theirs.
+    assert error.max() < 2 * 1.2
     assert ("digits-padded", "scheme") not in final.index
+    half = (final["high"] - final["effect"])["digits-padded"].drop(INTERACTION)
+    assert half.mean() == pytest.approx(0.73, abs=0.2)
     assert len(draw(table).axes) == 5
 
 

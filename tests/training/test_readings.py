@@ -140,6 +140,7 @@ def test_the_screen_separates_what_its_page_says():
         block = np.vstack([factors, conditions])[:, start : start + 16]
         assert (block @ block.T == np.diag([16] * 10 + [4] * 4)).all()
     in_each = (factors[:, None] * conditions).reshape(40, -1)
+    assert (factors[:, :64] @ in_each[:, :64].T == np.eye(10).repeat(4, axis=1) * 16).all()
     pairs = np.array([a * b for a, b in combinations(factors, 2)])
     assert np.linalg.matrix_rank(in_each) == 40
     assert set(np.abs(in_each @ in_each.T - 24 * np.eye(40)).ravel()) == {0, 24 / 3}
