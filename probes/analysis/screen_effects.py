@@ -76,9 +76,20 @@ def _fit(runs: pd.DataFrame, response: str) -> pd.DataFrame:
     return found[: factors.shape[1]].assign(factor=factors.columns, runs=len(runs))
 
 
+def _in_complete_blocks(runs: pd.DataFrame) -> pd.DataFrame:
+    return runs[runs.groupby(runs["run"] // BLOCK)["run"].transform("size") == BLOCK]
+
+
+def means(runs: pd.DataFrame) -> pd.DataFrame:
+    """Return each condition's mean scores under the four readings of the interacting factors."""
+    runs = _in_complete_blocks(runs)
+    groups = runs.join(readings_of(runs)).groupby(["own_digits", "question", "condition"])
+    return groups[list(RESPONSES)].mean().assign(runs=groups.size()).reset_index()
+
+
 def effects(runs: pd.DataFrame) -> pd.DataFrame:
     """Return the effects over all conditions and in each, from the blocks that are complete."""
-    runs = runs[runs.groupby(runs["run"] // BLOCK)["run"].transform("size") == BLOCK]
+    runs = _in_complete_blocks(runs)
     groups = [("all conditions", runs), *runs.groupby("condition", sort=False)] if len(runs) else []
     fits = [
         _fit(group, response).assign(condition=name, response=response)
@@ -106,6 +117,7 @@ def draw(table: pd.DataFrame) -> Figure:
         axes.set_title(f"{condition}\n{rows['runs'].max()} runs", fontsize=10)
     grid[0].set_yticks(range(len(names)), list(_LABELS.values()))
     grid[0].invert_yaxis()
+    grid[0].locator_params(axis="x", nbins=7, steps=[1, 2, 5, 10])
     figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.supxlabel("change in strict held-out accuracy, in points", fontsize=10)
     return figure
@@ -124,6 +136,7 @@ def main() -> None:
     except ValueError as error:
         parser.error(f"{args.out / 'runs.csv'} lists the runs, but {error}")
     table.round(1).to_csv(args.out / "effects.csv", index=False)
+    means(runs).round(1).to_csv(args.out / "means.csv", index=False)
     draw(table).savefig(args.out / "effects.png", dpi=110)
     print(table.round(1).to_string(index=False))
 

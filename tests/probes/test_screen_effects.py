@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from conftest import ROOT
-from screen_effects import DESIGN, INTERACTION, draw, effects, read_runs
+from screen_effects import DESIGN, INTERACTION, draw, effects, means, read_runs
 
 
 def made_up(n):
@@ -55,6 +55,19 @@ def test_the_interaction_is_not_mistaken_for_another_factor():
     expected = final["factor"].map({"own_digits": -20, "question": 20, INTERACTION: 40}).fillna(0)
     assert final["condition"].nunique() == 5
     assert np.allclose(final["effect"], expected)
+
+
+def test_means_are_those_of_each_reading_in_the_complete_blocks():
+    runs = made_up(85)
+    levels = pd.DataFrame(map(DESIGN["levels"], runs["run"]))
+    padded = runs["condition"] == "digits-padded"
+    runs["final_answer"] = 50 + 20 * levels["own_digits"] + 10 * levels["question"] + padded
+    runs.loc[80:, "final_answer"] = 0
+    table = means(runs)
+    padded = table["condition"] == "digits-padded"
+    expected = 50 + 20 * table["own_digits"] + 10 * table["question"] + padded
+    assert table["final_answer"].tolist() == expected.tolist()
+    assert table["runs"].tolist() == [5] * 16
 
 
 def test_only_complete_blocks_count():
