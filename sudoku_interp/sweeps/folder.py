@@ -42,6 +42,11 @@ class SweepFolder:
     def is_finished(self, job: Job) -> bool:
         return self.record_file(job).exists()
 
+    def left_out(self, jobs: list[Job]) -> list[str]:
+        """Return the names of the finished jobs that are not among these."""
+        recorded = {path.stem for path in (self.path / "records").glob("[!.]*.json")}
+        return sorted(recorded - {job.name for job in jobs})
+
     def check(self, job: Job) -> None:
         """Refuse a job whose name already holds work done with other settings."""
         paths = self.paths(job)

@@ -75,7 +75,17 @@ def sweep(
             for _, worker in driver.running.values():
                 worker.stop()
             table = folder.write_table(planned)
+        if left_out := folder.left_out(planned):
+            console.print(_left_out_notice(left_out), soft_wrap=True)
     return SweepResult(table, folder.path, driver.ran, skipped, driver.failed)
+
+
+def _left_out_notice(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return (
+        f"The table leaves out finished work: {', '.join(names[:3])}{more}. Either the sweep file "
+        "no longer asks for it, or its models are gone. Its rows are still in the records folder."
+    )
 
 
 def _on(job: Job, device: Device) -> Job:

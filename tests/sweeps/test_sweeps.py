@@ -45,6 +45,21 @@ def test_records_alone_are_enough_to_skip_a_job(finished, tmp_path):
     pd.testing.assert_frame_equal(again.table, first.table)
 
 
+def test_a_finished_probe_whose_model_is_gone_is_named(finished, tmp_path, capsys):
+    for name in ("kept", "gone"):
+        shutil.copytree(finished[1].folder / RUN, tmp_path / "models" / name)
+    (tmp_path / "mine.py").write_text("def measure(model):\n    return {'a': model.cfg.n_heads}\n")
+    path = tmp_path / "probes.toml"
+    path.write_text('[[probe]]\nprobes = "mine.py:measure"\nmodels = "models/*"')
+    assert list(sweep(path).table["model"]) == ["gone", "kept"]
+    assert "leaves out" not in capsys.readouterr().err
+    shutil.rmtree(tmp_path / "models" / "gone")
+    result = sweep(path)
+    assert list(result.table["model"]) == ["kept"]
+    assert "leaves out finished work: mine.measure-gone." in capsys.readouterr().err
+    assert (result.folder / "records" / "mine.measure-gone.json").is_file()
+
+
 @pytest.mark.parametrize("dropped", ["nothing", "records"])
 def test_other_settings_are_refused_and_nothing_changes(finished, tmp_path, dropped):
     out = tmp_path / "out"
