@@ -20,6 +20,7 @@ class SweepFolder:
     def __init__(self, path: files.PathLike) -> None:
         self.path = Path(path).expanduser()
         self.index_file, self.table_file = self.path / "sweep.json", self.path / "table.csv"
+        self.records = self.path / "records"
 
     def claimed(self) -> AbstractContextManager[None]:
         return files.claim_folder(self.index_file, "sweep")
@@ -37,14 +38,14 @@ class SweepFolder:
         return JobFiles(self.path, job.name)
 
     def record_file(self, job: Job) -> Path:
-        return self.path / "records" / f"{job.name}.json"
+        return self.records / f"{job.name}.json"
 
     def is_finished(self, job: Job) -> bool:
         return self.record_file(job).exists()
 
     def left_out(self, jobs: list[Job]) -> list[str]:
         """Return the names of the finished jobs that are not among these."""
-        recorded = {path.stem for path in (self.path / "records").glob("[!.]*.json")}
+        recorded = {path.stem for path in self.records.glob("[!.]*.json")}
         return sorted(recorded - {job.name for job in jobs})
 
     def check(self, job: Job) -> None:
