@@ -16,19 +16,20 @@ import safetensors.numpy
 from filelock import FileLock, Timeout
 
 from sudoku_interp.errors import InputError
+from sudoku_interp.storage.migrations import migrate
 
 PathLike = str | os.PathLike[str]
 Header = dict[str, Any]
 
 #: The version of each format that this release writes, and the newest that it reads.
 VERSIONS = {
-    "checkpoint": 3,
-    "run": 4,
-    "run-state": 2,
+    "checkpoint": 4,
+    "run": 5,
+    "run-state": 3,
     "result": 2,
     "report": 3,
     "sweep": 1,
-    "sweep-job": 3,
+    "sweep-job": 4,
 }
 _PROJECT = "sudoku-interp"
 #: A run's state holds three copies of the largest model that a config allows.
@@ -121,7 +122,12 @@ def _checked(path: PathLike, kind: str, text: str | bytes) -> Header:
             f"{path} has {kind} format version {version}, and this release reads up to "
             f"{VERSIONS[kind]}. Upgrade {_PROJECT} to open it."
         )
-    return {key: value for key, value in header.items() if key not in ("format", "format_version")}
+    del header["format"], header["format_version"]
+    try:
+        migrate(kind, version, header)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({error!r}).") from None
+    return header
 
 
 def _plain(value: Any) -> Any:

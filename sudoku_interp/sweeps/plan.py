@@ -39,7 +39,7 @@ _KEYS = {
     ),
     "probe": ("probes", "models", "puzzles", *_COMMON),
 }
-_RECIPE_FIELDS = [f.name for f in fields(Recipe) if f.name != "name"]
+_RECIPE_FIELDS = [f.name for f in fields(Recipe) if f.name not in ("name", "question_supplied")]
 _CONDITION_FIELDS = [f.name for f in fields(Condition) if f.name not in ("name", "split")]
 
 Block = dict[str, Any]
@@ -243,6 +243,8 @@ def _changed(condition: Condition, recipe: Recipe, changes: Block) -> tuple[Cond
     if "held_out" in rest:
         rest["split"] = replace(condition.split, values=tuple(_listed(rest, "held_out")))
         del rest["held_out"]
+    if "alibi_scale" in ours:
+        rest["alibi_scale"] = None
     if ours:
         recipe = replace(recipe, name=f"{recipe.name} changed", **ours)
     return replace(condition, **rest), recipe

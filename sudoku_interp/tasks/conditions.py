@@ -36,7 +36,8 @@ class Condition:
     naked_lines: int = 1
     naked_layout: Layout = "unpadded"
     positions: str = "sinusoidal"
-    alibi_scale: float = 1.0
+    #: Multiplies ALiBi's usual slopes. None leaves that to the recipe.
+    alibi_scale: float | None = None
     #: The share of Full House "no" problems that ask a full house about a wrong digit. These teach
     #: all six digits at the Hidden Single's digit position, so the paper's conditions have none.
     wrong_digit_share: float = 0.0
@@ -45,7 +46,8 @@ class Condition:
     #: Whether a candidate digit has its own embedding, apart from row and column numerals.
     own_digits: bool = False
     #: Whether `can_contain` or `is_filled` is part of the prompt, and not written by the model.
-    question_supplied: bool = False
+    #: None leaves that to the recipe.
+    question_supplied: bool | None = None
     #: Whether the cells attend to the prompt, up to its digit, as well as to each other.
     grid_sees_prompt: bool = False
     #: Whether the Hidden Singles in training are strict pairs.
@@ -62,10 +64,12 @@ class Condition:
             if task in (*formats.TASKS.built_in, "within", "held_out"):
                 raise InputError(f"extra_tasks takes tasks of your own, and {task!r} is taken.")
         check_choice("regime", self.regime, REGIMES)
-        for name in ("stepwise", "own_digits", "question_supplied", "grid_sees_prompt", "strict"):
+        for name in ("stepwise", "own_digits", "grid_sees_prompt", "strict"):
             check_choice(f"value of {name}:", getattr(self, name), (True, False))
         check_int("naked_shift", self.naked_shift, 0, 1000)
-        check_float("alibi_scale", self.alibi_scale, 0)
+        check_choice("value of question_supplied:", self.question_supplied, (True, False, None))
+        if self.alibi_scale is not None:
+            check_float("alibi_scale", self.alibi_scale, 0)
         check_float("wrong_digit_share", self.wrong_digit_share, 0, 1)
         formats.naked_single_format(self.naked_lines, self.naked_layout)
 

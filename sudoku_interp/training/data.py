@@ -63,7 +63,10 @@ class TaskData:
 
     def __init__(self, problems: Problems, settings: Settings, device: torch.device) -> None:
         form, recipe, seed = problems.format, settings.recipe, settings.seed_of_data
-        written = form.written(settings.condition.question_supplied)
+        written = form.written(settings.config().question_supplied)
+        if recipe.loss_on_supplied:
+            start = "candidate" if form.rules.has_goal else "line1.answer"
+            written = np.arange(len(form)) >= form.position(start)
         self.grids = torch.as_tensor(problems.grids, device=device)
         condition = settings.condition
         text = problems.tokens_for(condition.new_words)[:, N_CELLS:]

@@ -77,10 +77,19 @@ class Recipe:
     empty_cell_odds: float = EMPTY_CELL_ODDS
     #: How strongly a training grid's clues may gather in some rows, columns and digits.
     clumping: float = 0.0
-    #: Multiplies the condition's ALiBi slopes.
+    #: Multiplies ALiBi's usual slopes, unless the condition has a scale of its own.
     alibi_scale: float = 1.0
     #: The standard deviation of the words' first embeddings. The cells' is 1.
     word_scale: float = 1.0
+    #: Whether `can_contain` or `is_filled` is part of the prompt, unless the condition says.
+    question_supplied: bool = False
+    #: Whether a condition's "alibi" covers the cells as well as the words, as "alibi-whole" does.
+    alibi_covers_grid: bool = False
+    #: Whether every layer starts with the same weights, as in `torch.nn.TransformerEncoder`.
+    equal_layers: bool = False
+    #: Whether the loss also covers the supplied words that follow its start. It starts after the
+    #: word "digit", or in a Naked Single after the first cell's column number.
+    loss_on_supplied: bool = False
 
     def __post_init__(self) -> None:
         make_fields_plain(self)
@@ -89,7 +98,8 @@ class Recipe:
         object.__setattr__(self, "adam_betas", plain(tuple(self.adam_betas)))
         for beta in self.adam_betas:
             check_float("each of adam_betas", beta, 0, 0.999999)
-        for name in ("final_norm", "shared_grids"):
+        readings = ("question_supplied", "alibi_covers_grid", "equal_layers", "loss_on_supplied")
+        for name in ("final_norm", "shared_grids", *readings):
             check_choice(f"value of {name}:", getattr(self, name), (True, False))
         sizes = ("hidden_singles", "hidden_singles_alone", "subtask_problems", "batch_size")
         for name in (*sizes, "validation_size", "test_size"):

@@ -67,6 +67,9 @@ class Settings:
     def config(self) -> SudokuConfig:
         recipe = self.recipe
         n_heads = check_int("n_heads", recipe.n_heads, 1)
+        positions = self.condition.positions
+        if positions == "alibi" and recipe.alibi_covers_grid:
+            positions = "alibi-whole"
         return SudokuConfig(
             # Rounded up, so that a changed width suits every version of a recipe.
             d_head=-(-check_int("d_model", recipe.d_model, 1) // n_heads),
@@ -77,14 +80,19 @@ class Settings:
             norm=recipe.norm,
             final_norm=recipe.final_norm,
             dropout=recipe.dropout,
-            positions=self.condition.positions,
-            alibi_scale=self.condition.alibi_scale * recipe.alibi_scale,
+            positions=positions,
+            alibi_scale=self._reading("alibi_scale"),
             own_digits=self.condition.own_digits,
-            question_supplied=self.condition.question_supplied,
+            question_supplied=self._reading("question_supplied"),
             grid_sees_prompt=self.condition.grid_sees_prompt,
             new_words=self.condition.new_words,
             device="cpu",
         )
+
+    def _reading(self, name: str) -> Any:
+        """Return the condition's own value of a setting, or the recipe's if it has none."""
+        own = getattr(self.condition, name)
+        return getattr(self.recipe, name) if own is None else own
 
     @property
     def seed_of_data(self) -> int:

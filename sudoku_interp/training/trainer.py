@@ -38,6 +38,9 @@ class Trainer:
         for name, weight in self.model.embed.named_parameters():
             if name in ("W_E", "W_candidate"):
                 weight.detach()[FIRST_WORD if name == "W_E" else 0 :] *= recipe.word_scale
+        if recipe.equal_layers:
+            for block in self.model.blocks[1:]:
+                block.load_state_dict(self.model.blocks[0].state_dict())
         sets = training_sets(settings.condition, recipe, settings.seed_of_data)
         self.data = {task: TaskData(p, settings, device) for task, p in sets.items()}
         self.validation = generated_sets(
