@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 GPU_PYTHON ?= python3.12
 GPU_VENV ?= .venv-gpu
 
-.PHONY: reference demo notebooks check-install test test-all lint bench bench-quick setup gpu-pack gpu-collect gpu-rehearsal
+.PHONY: reference demo notebooks check-install check-lowest test test-all lint bench bench-quick setup gpu-pack gpu-collect gpu-rehearsal
 
 demo: $(READY)
 	$(BIN)/sudoku-interp localise
@@ -16,13 +16,16 @@ test: $(READY)
 
 test-all: $(VENV)/.extras
 	$(BIN)/pytest
-	$(MAKE) check-install
+	$(MAKE) check-install check-lowest
 
 reference: $(READY)
 	$(BIN)/python docs/reference.py
 
 check-install: $(READY)
 	$(BIN)/python tests/check_install.py
+
+check-lowest: $(READY)
+	$(BIN)/python tests/check_lowest.py
 
 notebooks: $(VENV)/.jupyter
 	$(BIN)/jupyter lab --config=notebooks/lab.json notebooks/1_tour.ipynb

@@ -56,12 +56,14 @@ class Findings:
             self.add(measure, about, digit, hits / n, *bounds)
 
     def accuracy(self, measure: str, scores: Mapping[str, Mapping[str, float]]) -> None:
-        """Whole sequences: each set, and each held-out digit."""
+        """Add each set and each held-out digit: strict final answers, and other whole sequences."""
         for key, score in scores.items():
             name, _, part = key.partition("/")
-            if not part or (name == "held_out" and part.startswith("digit")):
-                digit, n = int(part[-1]) if part else None, int(score["n"])
-                self.share(measure, name, digit, round(score["whole_sequence"] * n), n)
+            if not part or (name.endswith("held_out") and part.startswith("digit")):
+                is_strict = name in ("within", "held_out")
+                about = f"strict_{name}" if is_strict else name.removeprefix("usual_")
+                share, n = score["final_answer" if is_strict else "whole_sequence"], int(score["n"])
+                self.share(measure, about, int(part[-1]) if part else None, round(share * n), n)
 
     def frame(self) -> pd.DataFrame:
         columns = ["measure", "about", "digit", "value", "low", "high"]

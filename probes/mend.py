@@ -4,8 +4,8 @@ The edited model is saved, loaded again, and scored on test puzzles, which had n
 The control edits the last layer alone, where it is too late to fetch the digit for a search.
 """
 
-import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +13,7 @@ from common import run_on_each
 from findings import Findings, Model
 
 import sudoku_interp as si
+from sudoku_interp.diagnosis.editing.repair import NoEditError
 
 
 def measure(
@@ -24,7 +25,8 @@ def measure(
 ) -> pd.DataFrame:
     found, versions = Findings(model), {"before": model}
     for name, layers in (("after", None), ("last layer only", [model.cfg.n_layers - 1])):
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
+        edited = model
+        with suppress(NoEditError):
             edited = si.repair(model, layers=layers, n=min(256, max(8, n)), sample_seed=sample_seed)
         edited.save(path := out / f"{name.replace(' ', '-')}.safetensors", overwrite=True)
         versions[name] = Model.from_pretrained(path, device=model.device)

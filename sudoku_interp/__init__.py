@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from sudoku_interp.methods.edge_circuits import run_edges, trace_edges
     from sudoku_interp.methods.edge_result import EdgeResult
     from sudoku_interp.methods.evaluation import Evaluation, evaluate
+    from sudoku_interp.methods.feature_training import train_features
     from sudoku_interp.methods.head_ablation import RotationResult, digit_rotation
     from sudoku_interp.methods.linear_probing import ProbeResult, linear_probe
     from sudoku_interp.methods.logit_lens import LensResult, logit_lens
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
     from sudoku_interp.methods.prompt_ablation import ContextResult, cross_contexts
     from sudoku_interp.methods.qk_digit_table import MatchResult, match_digits
     from sudoku_interp.methods.qk_ov_decomposition import SplitResult, split_attention
-    from sudoku_interp.methods.sparse_features import Features, train_features
+    from sudoku_interp.methods.sparse_features import Features
     from sudoku_interp.methods.subnetwork_probing import trace_circuit
     from sudoku_interp.methods.subspace_result import SubspaceResult
     from sudoku_interp.methods.subspace_search import find_subspace
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from sudoku_interp.model.memory import memory_budget
     from sudoku_interp.model.planted import planted_model
     from sudoku_interp.model.positions import Positions
+    from sudoku_interp.model.record import allow_unseen_formats
     from sudoku_interp.plotting.board import draw_board
     from sudoku_interp.registry import register
     from sudoku_interp.storage.shipped import shipped_models, shipped_snapshots
@@ -102,6 +104,7 @@ _MODULES = {
     "model.config": ("SudokuConfig",),
     "model.positions": ("Positions",),
     "model.hooked": ("HookedSudokuTransformer",),
+    "model.record": ("allow_unseen_formats",),
     "model.memory": ("memory_budget",),
     "training.recipes": ("RECIPES", "Recipe"),
     "training.run": ("train",),
@@ -139,7 +142,8 @@ _MODULES = {
     "model.planted": ("planted_model",),
     "methods.subspace_search": ("find_subspace",),
     "methods.subspace_result": ("SubspaceResult",),
-    "methods.sparse_features": ("Features", "train_features"),
+    "methods.sparse_features": ("Features",),
+    "methods.feature_training": ("train_features",),
     "methods.top_examples": ("ExampleResult", "top_examples"),
     "methods.across_models": ("ModelsResult", "map_models"),
     "methods.model_comparison": ("ComparisonResult", "compare_models"),

@@ -1,5 +1,6 @@
 """The error raised for bad input, the checks that word it, and helpers that tidy input."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import fields
 from difflib import get_close_matches
@@ -8,9 +9,20 @@ from typing import Any
 
 import numpy as np
 
+#: All but the line feed, and the marks that turn the direction of writing.
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
 
 class InputError(ValueError):
     """Something that the caller supplied cannot be used. The message names the cause."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+def printable(text: str) -> str:
+    """Return a text with its control characters spelled out, so that no terminal obeys them."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def unknown(what: str, value: object, choices: Iterable[object]) -> InputError:

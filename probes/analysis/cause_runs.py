@@ -1,7 +1,6 @@
 """What trainings say of the cause: whether its predictions hold, and how early a failure shows."""
 
 import argparse
-import json
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from sudoku_interp.plotting import style
+from sudoku_interp.storage.files import read_json
+from sudoku_interp.tasks.conditions import USUAL_SETS
 
 ROOT = Path(__file__).parent.parent
 BASE = "digits-unpadded"
@@ -52,7 +53,7 @@ def predictions(table: pd.DataFrame) -> pd.DataFrame:
 
 def draw_predictions(table: pd.DataFrame) -> Figure:
     names = [BASE, *dict.fromkeys(condition for condition, *_ in PREDICTIONS)]
-    shown = {title: score for title, score in PANELS.items() if score[0] == "held_out"}
+    shown = {title: score for title, score in PANELS.items() if score[0] == "usual_held_out"}
     labels = {name: name.removeprefix("digits-") for name in names}
     figure, _ = side_by_side(table, labels, shown)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
@@ -61,10 +62,12 @@ def draw_predictions(table: pd.DataFrame) -> Figure:
 
 def read_curves(sweep: Path) -> dict[int, pd.DataFrame]:
     """Each seed's validation accuracy in percent, by update."""
-    records = (json.loads(path.read_text()) for path in sweep.glob(f"records/{BASE}-seed*.json"))
+    records = (read_json(path, "sweep-job") for path in sweep.glob(f"records/{BASE}-seed*.json"))
     return {
         record["labels"]["seed"]: 100
-        * pd.DataFrame(record["curve"]).set_index("update")[["within", "held_out"]]
+        * pd.DataFrame(record["curve"])
+        .set_index("update")[list(USUAL_SETS)]
+        .set_axis(["within", "held_out"], axis=1)
         for record in sorted(records, key=lambda record: record["labels"]["seed"])
     }
 

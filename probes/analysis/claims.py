@@ -13,6 +13,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from sudoku_interp.tasks.conditions import STRICT_SETS
+
 #: A fall of this many points is a failure, and a smaller gain is no help.
 MATERIAL = 15.0
 #: "Only" and "agrees" are read as this percentage of wrong replies, or more.
@@ -24,7 +26,7 @@ _WITH_ANOTHER_SIZE = {"unclear": "does not reproduce", "holds": "holds, at anoth
 @dataclass(frozen=True)
 class Measure:
     condition: str
-    set: str = "held_out"
+    set: str = "usual_held_out"
     column: str = "final_answer"
 
     def by_seed(self, table: pd.DataFrame) -> "pd.Series[float]":
@@ -34,7 +36,7 @@ class Measure:
 
     @property
     def on_strict_problems(self) -> "Measure":
-        return replace(self, set=f"strict_{self.set}")
+        return replace(self, set=self.set.removeprefix("usual_"))
 
     @property
     def of_whole_sequences(self) -> "Measure":
@@ -47,10 +49,10 @@ def with_strict_scores(study: pd.DataFrame, strict: pd.DataFrame) -> pd.DataFram
     `strict` is the table of a sweep that runs `evaluate` on strict problems.
     """
     run = ["condition", "recipe", "seed"]
-    has_own = study["set"].str.startswith("strict_").groupby([study[key] for key in run]).any()
+    has_own = study["set"].isin(STRICT_SETS).groupby([study[key] for key in run]).any()
     lacking = has_own[~has_own].index.to_frame(index=False)
-    rows = strict[strict["set"].isin(["within", "held_out"])].merge(lacking, on=run)
-    return pd.concat([study, rows.assign(set="strict_" + rows["set"])], ignore_index=True)
+    rows = strict[strict["set"].isin(STRICT_SETS)].merge(lacking, on=run)
+    return pd.concat([study, rows], ignore_index=True)
 
 
 def mean_interval(values: Any) -> tuple[float, float, float]:
@@ -91,10 +93,10 @@ class Claim(NamedTuple):
 
 def _comparisons() -> Iterator[Claim]:
     def fall(text: str, condition: str) -> Claim:
-        sides = Measure(condition, "within"), Measure(condition)
+        sides = Measure(condition, "usual_within"), Measure(condition)
         return Claim(text, "near 100 against near 50", 50, *sides, MATERIAL)
 
-    stepwise, direct = (Measure(name, "within") for name in ("all-stepwise", "all-direct"))
+    stepwise, direct = (Measure(name, "usual_within") for name in ("all-stepwise", "all-direct"))
     yield Claim("Stepwise beats direct", "99.9 against 87.8", 99.9 - 87.8, stepwise, direct)
     for split in ("rows", "columns", "digits"):
         yield fall(f"Hidden Single alone does not generalise to {split}", f"{split}-hs-only")

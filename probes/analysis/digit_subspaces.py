@@ -55,7 +55,7 @@ def measure(model: si.HookedSudokuTransformer, n: int, seed: int) -> pd.DataFram
         )
         for index, task in enumerate(tests)
     }
-    row = {"held_out": record.scores["held_out"]["whole_sequence"]}
+    row = {"held_out": record.scores["usual_held_out"]["whole_sequence"]}
     row |= found["hidden"].overlap(found["naked"])
     for task, result in found.items():
         accuracy = result.to_frame().set_index(["patch", "test"])["accuracy"]

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 import sudoku_interp as si
+from sudoku_interp.storage.files import read_json
 from sudoku_interp.storage.shipped import SNAPSHOTS, run_snapshots
 
 #: Written before any run of probes/sweeps/fates.toml was trained.
@@ -28,9 +29,9 @@ def final_scores(folder: Path) -> pd.DataFrame:
     """Return the held-out accuracy of each run that is recorded in a folder."""
     rows = []
     for path in sorted(folder.glob("*.json")):
-        record = json.loads(path.read_text())
+        record = read_json(path, "sweep-job")
         table = pd.DataFrame(record["columns"]).set_index(["set", "part"])
-        held_out = table.to_dict("index")["held_out", "all"]
+        held_out = table.to_dict("index")["usual_held_out", "all"]
         rows.append(
             {name: record["labels"][name] for name in SEEDS}
             | {"run": path.stem, "updates": held_out["updates"]}

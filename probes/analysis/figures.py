@@ -16,9 +16,9 @@ from sudoku_interp.storage.shipped import most_failing
 ROOT = Path(__file__).parent.parent
 #: Each panel's title, and the set and column of the study's table that it shows.
 PANELS = {
-    "Final answer": ("held_out", "final_answer"),
-    "Final answer, strict problems": ("strict_held_out", "final_answer"),
-    "Whole sequence": ("held_out", "whole_sequence"),
+    "Final answer, strict problems": ("held_out", "final_answer"),
+    "Final answer, usual problems": ("usual_held_out", "final_answer"),
+    "Whole sequence, usual problems": ("usual_held_out", "whole_sequence"),
 }
 REGIMES = {
     "hs-only": "Hidden Single only",
@@ -41,7 +41,9 @@ def dots(axes: Axes, table: pd.DataFrame, measure: Measure, x: float, colour: st
     values = measure.by_seed(table)
     if values.empty:
         return
-    sound = Measure(measure.condition, "within", "whole_sequence").by_seed(table) >= NEAR_PERFECT
+    sound = (
+        Measure(measure.condition, "usual_within", "whole_sequence").by_seed(table) >= NEAR_PERFECT
+    )
     faces = [colour if sound[seed] else "white" for seed in values.index]
     spread = np.linspace(-0.08, 0.08, len(values) + 2)[1:-1]
     axes.scatter(x + spread, values, 16, faces, edgecolors=colour, zorder=3)

@@ -6,7 +6,6 @@ Student's at 95%.
 """
 
 import argparse
-import json
 import runpy
 from pathlib import Path
 
@@ -14,6 +13,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
+
+from sudoku_interp.storage.files import read_json
 
 ROOT = Path(__file__).parent.parent
 DESIGN = runpy.run_path(str(ROOT / "sweeps/screen.py"))
@@ -34,9 +35,9 @@ def read_runs(folder: Path) -> pd.DataFrame:
     """Return a row for each finished run, with both responses and how far its training got."""
     rows = []
     for path in sorted((folder / "records").glob("*.json")):
-        record = json.loads(path.read_text())
+        record = read_json(path, "sweep-job")
         scores = pd.DataFrame(record["columns"]).query("part == 'all'").set_index("set")
-        held_out, within = (scores.T[f"strict_{name}"] for name in ("held_out", "within"))
+        held_out, within = (scores.T[name] for name in ("held_out", "within"))
         run = record["labels"]["seed"] - DESIGN["FIRST_SEED"]
         responses = [100 * held_out[name] for name in RESPONSES]
         training = 100 * within["whole_sequence"], within["updates"]

@@ -45,7 +45,9 @@ def _repeat(row: dict[Hashable, Any], name: str) -> str:
 def mean_rows(table: pd.DataFrame) -> Iterator[Row]:
     """Yield each condition's held-out means, or those within distribution if it has none."""
     for name in filter(set(table["condition"]).__contains__, CONDITIONS):
-        measure = Measure(name, "held_out" if CONDITIONS[name].split.held_out else "within")
+        measure = Measure(
+            name, "usual_held_out" if CONDITIONS[name].split.held_out else "usual_within"
+        )
         final, whole, strict = (
             each.by_seed(table)
             for each in (measure, measure.of_whole_sequences, measure.on_strict_problems)

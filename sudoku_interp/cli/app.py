@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sudoku_interp import __version__
-from sudoku_interp.cli import ask, evaluate, grids, localise, models, sweep, train
+from sudoku_interp.cli import ask, evaluate, grids, localise, models, shared, sweep, train
 from sudoku_interp.errors import InputError
 
 app = typer.Typer(
@@ -41,9 +41,9 @@ def main() -> None:
     try:
         app(prog_name="sudoku-interp")
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        shared.note(f"error: {error}")
         sys.exit(2)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        print(f"error: {where}{error.strerror or error}.", file=sys.stderr)
+        shared.note(f"error: {where}{error.strerror or error}.")
         sys.exit(2)

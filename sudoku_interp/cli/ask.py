@@ -41,7 +41,7 @@ def ask(
         _one_grid(grid, transpose), (int(numbers[1]), int(numbers[2])), digit, kind
     )
     loaded = shared.load_model(model, seed, recipe, device)
-    from sudoku_interp.model.hooked import condition_of
+    from sudoku_interp.model.record import condition_of
 
     condition = condition_of(loaded)
     problem = replace(problem, steps=condition.stepwise)
@@ -70,7 +70,9 @@ def ask(
         outcome = "malformed"
     elif not reply.correct:
         outcome = "right in its final answer only" if reply.answer == problem.answer else "wrong"
-    print(f"\nThe reply is {outcome}.{f' Training held out {condition.split}.' * bool(held_out)}")
+    shared.say(
+        f"\nThe reply is {outcome}.{f' Training held out {condition.split}.' * bool(held_out)}"
+    )
     return None
 
 

@@ -18,7 +18,7 @@ def evaluate(
     device: shared.Device = None,
     json: shared.Json = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Use Hidden Singles that no known shortcut answers.")
+        bool, typer.Option("--strict", help="Leave out the usual Hidden Singles.")
     ] = False,
     plugin: shared.Plugin = None,
 ) -> None:
@@ -34,5 +34,5 @@ def evaluate(
             {"model": name, "held_out": result.held_out, "strict": strict, "scores": result.scores}
         )
     else:
-        print(f"{name}; held out: {result.held_out}{'; strict problems' * strict}")
+        shared.say(f"{name}; held out: {result.held_out}")
         shared.print_scores(result.scores)

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from sudoku_interp.cli import shared
+from sudoku_interp.errors import printable
 
 _DEFAULT = "digits-unpadded"
 
@@ -92,7 +93,7 @@ def localise(
     _print_table(diagnosis.report)
     for paragraph in diagnosis.report["finding"] if verbose else filter(None, [choice]):
         _print_paragraph(paragraph)
-    return print(where + ("" if verbose else " --verbose prints more."))
+    return shared.say(where + ("" if verbose else " --verbose prints more."))
 
 
 @contextmanager
@@ -105,25 +106,36 @@ def _steps_shown(verbose: bool) -> Iterator[Callable[[str], None]]:
         yield lambda step: shared.note(f"... {step}")
     else:
         with console.status("starting") as status:
-            yield lambda step: status.update(Text(step))
+            yield lambda step: status.update(Text(printable(step)))
 
 
 def _print_paragraph(text: str) -> None:
     width = min(100, shutil.get_terminal_size((100, 24)).columns)
-    print(textwrap.fill(text, width, break_on_hyphens=False), end="\n\n", flush=True)
+    shared.say(textwrap.fill(text, width, break_on_hyphens=False) + "\n")
 
 
 def _print_table(report: Any) -> None:
     from sudoku_interp.diagnosis.headline import evidence_of, units_of
     from sudoku_interp.diagnosis.wording import percent, rate
 
-    print(f"{report['model']['name']}: {report['verdict']}")
-    rows = [["held out", "accuracy", "verdict", "components", "share (95% interval)"]]
+    shared.say(f"{report['model']['name']}: {report['verdict']}")
+    rows = [
+        [
+            "held out",
+            "strict answers",
+            "whole replies",
+            "verdict",
+            "components",
+            "share (95% interval)",
+        ]
+    ]
     for case in report["cases"]:
         share = (evidence := evidence_of(case)) and evidence["recovery"]
-        accuracy, units = rate(case["whole_sequence"]["value"], 0), ", ".join(units_of(case))
+        scores = (case[name] for name in ("final_answer", "whole_sequence"))
+        accuracies = [rate(score["value"], 0) if score else "-" for score in scores]
+        units = ", ".join(units_of(case))
         found = [case.get("verdict", "-"), units or "-", percent(share) if share else "-"]
-        rows.append([case["name"], accuracy, *found])
+        rows.append([case["name"], *accuracies, *found])
     if report["cases"]:
         shared.print_table(rows)
     print()

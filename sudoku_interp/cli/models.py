@@ -4,6 +4,7 @@ from sudoku_interp.cli import shared
 def models(json: shared.Json = False, plugin: shared.Plugin = None) -> None:
     """List the shipped models and their scores."""
     from sudoku_interp.storage.shipped import shipped_models
+    from sudoku_interp.tasks.conditions import STRICT_SETS, USUAL_SETS
 
     entries = [
         {
@@ -24,31 +25,30 @@ def models(json: shared.Json = False, plugin: shared.Plugin = None) -> None:
             "recipe",
             "within",
             "held out",
-            "held out, final answer",
             "by held-out digit",
+            "usual within",
+            "usual held out",
         ]
     ]
     for model in shipped_models():
-        record, held_out = model.provenance, model.provenance.scores.get("held_out")
-        split = record.condition.split
-        digits = [
-            f"{digit}: {record.scores[f'held_out/digit {digit}']['whole_sequence']:7.2%}"
-            for digit in split.held_out_digits
-        ]
-        scores = [
-            f"{held_out[key]:.2%}" if held_out else "" for key in ("whole_sequence", "final_answer")
-        ]
-        within = f"{record.scores['within']['whole_sequence']:.2%}"
+        record, scores = model.provenance, model.provenance.scores
+        strict = [_share(scores, name, "final_answer") for name in STRICT_SETS]
+        usual = [_share(scores, name, "whole_sequence") for name in USUAL_SETS]
+        digits = "  ".join(
+            f"{digit}: {_share(scores, f'held_out/digit {digit}', 'final_answer'):>6}"
+            for digit in record.condition.split.held_out_digits
+        )
         rows.append(
-            [
-                record.condition.name,
-                str(record.seed),
-                model.recipe,
-                within,
-                *scores,
-                "  ".join(digits),
-            ]
+            [record.condition.name, str(record.seed), model.recipe, *strict, digits, *usual]
         )
     shared.print_table(rows)
-    print("\nHidden Singles by greedy generation. Unless marked, the whole sequence must be right.")
+    print(
+        "\nThe first three scores are final answers to strict Hidden Singles, where chance is 50%."
+        "\nThe last two are whole sequences on the usual ones, most of which a shortcut can answer."
+    )
     return None
+
+
+def _share(scores: dict[str, dict[str, float]], name: str, measure: str) -> str:
+    # Rounded down, so that 100% means every problem.
+    return f"{int(1000 * scores[name][measure] + 1e-6) / 1000:.1%}" if name in scores else ""

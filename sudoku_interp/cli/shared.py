@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sudoku_interp.errors import printable
+
 if TYPE_CHECKING:
     from sudoku_interp.model.hooked import HookedSudokuTransformer
     from sudoku_interp.sudoku.grid import Grid
@@ -36,12 +38,12 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N; CUDA wher
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _load_plugins(paths: list[str] | None) -> list[str] | None:
+def _load_plugins(paths: list[str] | None) -> list[str]:
     from sudoku_interp.registry import load_plugin
 
     for path in paths or ():
         load_plugin(path)
-    return paths
+    return paths or []
 
 
 Plugin = Annotated[
@@ -76,8 +78,13 @@ def load_puzzles(path: str | None, transpose: bool) -> list[Grid] | None:
     return grids
 
 
+def say(text: str = "") -> None:
+    """Print a text that may hold a user's own words."""
+    print(printable(text), flush=True)
+
+
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def print_json(content: Any) -> None:
@@ -86,6 +93,7 @@ def print_json(content: Any) -> None:
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     """The first column goes to the left, and the others to the right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *rest in rows:
         cells = [cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)]
@@ -94,8 +102,10 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 def print_scores(scores: dict[str, dict[str, float]]) -> None:
     names = {
-        "within": "Hidden Singles, within distribution",
-        "held_out": "Hidden Singles, held out",
+        "within": "Strict Hidden Singles, within distribution",
+        "held_out": "Strict Hidden Singles, held out",
+        "usual_within": "Usual Hidden Singles, within distribution",
+        "usual_held_out": "Usual Hidden Singles, held out",
         "full_house": "Full Houses",
         "naked_single": "Naked Singles",
     }
@@ -112,3 +122,5 @@ def print_scores(scores: dict[str, dict[str, float]]) -> None:
             ]
         )
     print_table(rows)
+    if "usual_within" in scores:
+        print("A shortcut answers most usual Hidden Singles. On strict ones, chance is 50%.")

@@ -41,20 +41,26 @@ def sweep(
         raise typer.Exit(130) from None
     table, path = result.table, result.folder / "table.csv"
     if json:
-        summary = {"ran": result.ran, "skipped": result.skipped, "failed": result.failed}
+        summary = {
+            "ran": result.ran,
+            "skipped": result.skipped,
+            "failed": result.failed,
+            "left_out": result.left_out,
+        }
         rows = loads(table.to_json(orient="records", double_precision=12))
         shared.print_json({"table": str(path), **summary, "rows": rows})
     else:
         shown = table[table["part"].fillna("all") == "all"] if "part" in table else table
-        shown = shown.drop(columns=["condition", "model", "probe", "seed", "part"], errors="ignore")
+        hidden = ["condition", "model", "probe", "seed", "part", "final_low", "final_high"]
+        shown = shown.drop(columns=hidden + ["low", "high"] * ("part" in table), errors="ignore")
         if len(shown):
             options = {"index": False, "max_rows": _ROWS_SHOWN, "max_cols": 12, "na_rep": ""}
-            print(shown.to_string(float_format="{:.4g}".format, **options))  # type: ignore[call-overload]
-        print(
+            shared.say(shown.to_string(float_format="{:.4g}".format, **options))  # type: ignore[call-overload]
+        shared.say(
             f"{len(result.ran)} ran, {len(result.skipped)} were finished already and "
             f"{len(result.failed)} failed. All {len(table)} rows are in {path}."
         )
         for name, reason in result.failed.items():
-            print(f"{name} failed: {reason}")
+            shared.say(f"{name} failed: {reason}")
     if result.failed:
         raise typer.Exit(1)

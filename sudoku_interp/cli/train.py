@@ -85,5 +85,7 @@ def train(
             }
         )
     else:
-        print(f"{record} is trained, after {record.updates} updates in {record.precision}: {out}")
+        shared.say(
+            f"{record} is trained, after {record.updates} updates in {record.precision}: {out}"
+        )
         shared.print_scores(record.scores)

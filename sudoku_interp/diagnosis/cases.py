@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 from sudoku_interp.diagnosis.records import CaseRecord
 from sudoku_interp.diagnosis.sources import Source
-from sudoku_interp.engine.statistics import proportion_interval
-from sudoku_interp.model.scoring import HELD_OUT, WITHIN, Scores
+from sudoku_interp.engine.statistics import accuracy_interval
+from sudoku_interp.model.scoring import Scores
 from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.conditions import HELD_OUT, USUAL_HELD_OUT, USUAL_WITHIN, WITHIN
 from sudoku_interp.tasks.splits import Split
 from sudoku_interp.tasks.twins import Twins
 
-#: A case fails when its whole-sequence accuracy is this far below that within distribution,
+#: A case fails when its strict final answers, or its usual whole sequences, are this far below
+#: those within distribution,
 FAILING_DROP = 0.15
 #: while Naked Singles reach this.
 SOUND_NAKED_SINGLES = 0.99
@@ -57,25 +59,45 @@ class Case:
 
     def accuracy(self, scores: Scores) -> CaseRecord | None:
         part = f"/digit {self.digit}" if self.digit else ""
-        if HELD_OUT + part not in scores or WITHIN not in scores:
+        if USUAL_HELD_OUT + part not in scores or USUAL_WITHIN not in scores:
             return None
-        own, within = scores[HELD_OUT + part], scores[WITHIN]["whole_sequence"]
-        estimate = proportion_interval(own["whole_sequence"], own["n"])
+        usual, strict = scores[USUAL_HELD_OUT + part], scores.get(HELD_OUT + part)
+        whole = accuracy_interval(usual, "whole_sequence")
+        final = accuracy_interval(strict, "final_answer") if strict and WITHIN in scores else None
+        compared = [(whole, scores[USUAL_WITHIN]["whole_sequence"])]
+        compared += [(final, scores[WITHIN]["final_answer"])] if final else []
+        drops = [
+            (own, top) for own, top in compared if round(top - own["value"], 9) >= FAILING_DROP
+        ]
+        falls = any(own["high"] < top for own, top in drops)
         naked = scores.get("naked_single" + part, {}).get("whole_sequence")
-        falls = round(within - estimate["value"], 9) >= FAILING_DROP
-        is_sure = bool(estimate["high"] < within)
         return {
             "name": self.name,
             "digit": self.digit,
             "sweep": self.sweep,
-            "n": int(own["n"]),
-            "whole_sequence": estimate,
-            "final_answer": own["final_answer"],
+            "final_answer": final,
+            "strict_n": int(strict["n"]) if strict and final else 0,
+            "n": int(usual["n"]),
+            "whole_sequence": whole,
+            "usual_final_answer": usual["final_answer"],
             "naked_singles": naked,
-            "falls": falls and is_sure,
-            "too_few_problems": falls and not is_sure,
-            "fails": falls and is_sure and naked is not None and naked >= SOUND_NAKED_SINGLES,
+            "falls": falls,
+            "too_few_problems": bool(drops) and not falls,
+            "fails": falls and naked is not None and naked >= SOUND_NAKED_SINGLES,
         }
+
+
+def has_learned(scores: Scores) -> bool:
+    """Return whether the model does the task within distribution, and not by a shortcut."""
+    if WITHIN in scores and accuracy_interval(scores[WITHIN], "final_answer")["high"] < LEARNED:
+        return False
+    return scores.get(USUAL_WITHIN, {}).get("whole_sequence", 0) >= LEARNED
+
+
+def could_be_a_shortcut(scores: Scores, stepwise: bool) -> bool:
+    """Return whether too few strict problems rule one out. No shortcut writes every step right."""
+    low = accuracy_interval(scores[WITHIN], "final_answer")["low"] if WITHIN in scores else 0
+    return not stepwise and low <= 0.5
 
 
 def cases_of(split: Split) -> list[Case]:

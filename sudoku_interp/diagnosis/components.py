@@ -24,7 +24,8 @@ from sudoku_interp.methods.activation_patching import patch_twins
 from sudoku_interp.methods.cross_task_patching import at_every_line, naked_twins, twin_gap
 from sudoku_interp.methods.patch_result import PatchResult, less_leakage
 from sudoku_interp.model.devices import send
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.record import condition_of
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.conditions import as_own_naked_singles

@@ -1,5 +1,7 @@
 """A report's numbers as plain sentences."""
 
+from typing import Literal
+
 from sudoku_interp.diagnosis import cases, components
 from sudoku_interp.diagnosis.records import (
     AttentionShift,
@@ -19,8 +21,9 @@ from sudoku_interp.diagnosis.wording import (
     percent,
     rate,
 )
-from sudoku_interp.engine.statistics import proportion_interval
-from sudoku_interp.model.scoring import HELD_OUT, WITHIN, Scores
+from sudoku_interp.engine.statistics import accuracy_interval
+from sudoku_interp.model.scoring import Scores
+from sudoku_interp.tasks.conditions import HELD_OUT, USUAL_HELD_OUT, USUAL_WITHIN, WITHIN
 
 
 def write_finding(report: Report) -> list[str]:
@@ -47,14 +50,26 @@ def write_finding(report: Report) -> list[str]:
     ]
 
 
+def _held_out(entries: list[CaseRecord], measure: Literal["final_answer", "whole_sequence"]) -> str:
+    rates = [f"{percent(score, 1)} on {c['name']}" for c in entries if (score := c[measure])]
+    return f". Held out, it gets {and_list(rates)}." if rates else "."
+
+
 def _accuracy(report: Report) -> str:
-    if WITHIN not in report["accuracy"]:
+    scores, verdict = report["accuracy"], report["verdict"]
+    if USUAL_WITHIN not in scores:
         return "These grids hold no problem within the model's distribution, so nothing to compare."
-    within, verdict = report["accuracy"][WITHIN], report["verdict"]
-    inside = percent(proportion_interval(within["whole_sequence"], within["n"]), 1)
-    rates = and_list([f"{percent(c['whole_sequence'], 1)} on {c['name']}" for c in report["cases"]])
-    text = f"The model gets {inside} of Hidden Singles wholly right within distribution"
-    text += f". Held out, it gets {rates}." if rates else "."
+    text = "No strict Hidden Singles were scored. "
+    if WITHIN in scores:
+        inside = percent(accuracy_interval(scores[WITHIN], "final_answer"), 1)
+        text = (
+            "On strict Hidden Singles, where every known shortcut scores 50%, the model gets "
+            f"{inside} of final answers right within distribution"
+            f"{_held_out(report['cases'], 'final_answer')} "
+        )
+    inside = percent(accuracy_interval(scores[USUAL_WITHIN], "whole_sequence"), 1)
+    text += f"Of the usual Hidden Singles it gets {inside} wholly right within distribution"
+    text += _held_out(report["cases"], "whole_sequence")
     if verdict == "not learned":
         return (
             f"{text} It has not learned the task, so there is no failure to generalise to localise."
@@ -66,7 +81,7 @@ def _accuracy(report: Report) -> str:
         return f"{text} No failure found: a failure is a fall of {points} or more."
     falling = [case for case in report["cases"] if case["falls"]]
     if not falling:
-        return f"{text} There are too few held-out problems here to say whether it fails."
+        return f"{text} There are too few problems here to say whether it fails."
     text += f" Accuracy falls on {and_list([case['name'] for case in falling])}"
     naked = [rate(case["naked_singles"]) for case in falling if case["naked_singles"] is not None]
     naked = naked[:1] if len(set(naked)) == 1 else naked
@@ -149,14 +164,18 @@ def _edit(edit: EditRecord, before: Scores) -> str:
     if not edit["edits"]:
         return "none was found that gains on held-out digits without a loss elsewhere."
 
+    is_strict = {WITHIN, HELD_OUT} <= before.keys()
+    within, held_out = (WITHIN, HELD_OUT) if is_strict else (USUAL_WITHIN, USUAL_HELD_OUT)
+    measure = "final_answer" if is_strict else "whole_sequence"
+
     def change(name: str) -> str:
-        after = edit["accuracy"][name]
-        bounds = percent(proportion_interval(after["whole_sequence"], after["n"]), 1)
-        return f"from {rate(before[name]['whole_sequence'])} to {bounds}"
+        after = accuracy_interval(edit["accuracy"][name], measure)
+        return f"from {rate(before[name][measure])} to {percent(after, 1)}"
 
     return (
-        f"one edit of the weights ({'; '.join(edit['edits'])}) takes held-out accuracy "
-        f"{change(HELD_OUT)}, and that within distribution {change(WITHIN)}."
+        f"one edit of the weights ({'; '.join(edit['edits'])}) takes held-out "
+        f"{'strict final answers' if is_strict else 'whole sequences'} {change(held_out)}, "
+        f"and those within distribution {change(within)}."
         + (f" It was fitted on {edit['n']} puzzles." if "n" in edit else "")
     )
 

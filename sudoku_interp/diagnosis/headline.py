@@ -18,7 +18,9 @@ from sudoku_interp.diagnosis.wording import (
     name_unit,
     rate,
 )
-from sudoku_interp.model.scoring import WITHIN
+from sudoku_interp.engine.statistics import Estimate
+from sudoku_interp.model.scoring import Scores
+from sudoku_interp.tasks.conditions import USUAL_WITHIN, WITHIN
 
 MOST_WORDS = 90
 #: A head reads the digit if it gives it this share of its attention.
@@ -53,40 +55,60 @@ def agree(one: CaseRecord, other: CaseRecord) -> bool:
 
 
 def _sentences(report: Report) -> list[Sentence]:
-    if WITHIN not in report["accuracy"]:
+    scores, cases, verdict = report["accuracy"], report["cases"], report["verdict"]
+    if USUAL_WITHIN not in scores:
         return [(0, "These Sudoku grids hold no problem like those that the model trained on.")]
-    cases, verdict = report["cases"], report["verdict"]
-    solved = rate(report["accuracy"][WITHIN]["whole_sequence"], 0)
+    falling = [case for case in cases if case["falls"]]
+    is_strict = WITHIN in scores and all(case["final_answer"] for case in falling or cases)
     like = "on trained digits" if report["model"]["split"] == "digits" else "like those in training"
-    opening = f"This transformer solves {solved} of Sudoku Hidden Singles {like}"
+    whole = rate(scores[USUAL_WITHIN]["whole_sequence"], 0)
+    opening = f"This transformer solves {whole} of usual Sudoku Hidden Singles {like}"
+    if is_strict:
+        answered = rate(scores[WITHIN]["final_answer"], 0)
+        opening = f"This transformer answers {answered} of strict Sudoku Hidden Singles {like}"
+    chance = (1, "Chance is 50%." * is_strict)
     if verdict == "not learned":
-        return [(0, f"{opening}. It has not learned the task, so there is no failure to trace.")]
+        ending = "It has not learned the task, so there is no failure to trace."
+        steps = f"It writes {whole} of usual ones wholly right." * is_strict
+        return [(0, f"{opening}."), chance, (0, steps), (0, ending)]
     if verdict == "nothing held out":
         return [(0, f"{opening}. Nothing was held out of its training, so no failure was found.")]
-    if falling := [case for case in cases if case["falls"]]:
+    if falling:
         others = [(4, _other_case(case, falling[0])) for case in falling[1:]]
-        return [
-            (0, f"{opening}, but only {_rates(falling)}."),
-            *_cause(report, falling[0]),
-            *others,
-        ]
-    opening += f", and {_rates(cases)}." if cases else "."
+        return [*_fall(opening, scores, falling, is_strict), *_cause(report, falling[0]), *others]
+    opening += f", and {_rates(cases, is_strict)}." if cases else "."
     if verdict != "no failure":
-        return [(0, f"{opening} There are too few held-out problems here to say whether it fails.")]
+        return [(0, f"{opening} There are too few problems here to say whether it fails.")]
     worst = cases[0]
+    n, score = (worst["strict_n"] if is_strict else worst["n"]), _accuracy(worst, is_strict)
+    interval = f"95% interval: {bounds(score)}"
     return [
         (0, opening),
         (0, f"No failure was found, since that takes a fall of {100 * FAILING_DROP:.0f} points."),
-        (
-            1,
-            f"On {worst['name']}, accuracy was measured on {worst['n']} problems "
-            f"(95% interval: {bounds(worst['whole_sequence'])}).",
-        ),
+        (1, f"On {worst['name']}, accuracy was measured on {n} problems ({interval})."),
     ]
 
 
-def _rates(cases: list[CaseRecord]) -> str:
-    rates = [(rate(case["whole_sequence"]["value"], 0), case["name"]) for case in cases]
+def _accuracy(case: CaseRecord, is_strict: bool) -> Estimate:
+    return case["final_answer"] if is_strict and case["final_answer"] else case["whole_sequence"]
+
+
+def _fall(
+    opening: str, scores: Scores, falling: list[CaseRecord], is_strict: bool
+) -> list[Sentence]:
+    """A model may keep its final answers and lose its steps, and then the steps are told too."""
+    rates = _rates(falling, is_strict)
+    lowest = min(_accuracy(case, is_strict)["value"] for case in falling)
+    if not is_strict or scores[WITHIN]["final_answer"] - lowest >= FAILING_DROP:
+        return [(0, f"{opening}, but only {rates}."), (3, "Chance is 50%." * is_strict)]
+    whole = [rate(case["whole_sequence"]["value"], 0) for case in falling]
+    within = rate(scores[USUAL_WITHIN]["whole_sequence"], 0)
+    steps = f"Wholly right replies fall from {within} to {and_list(whole)}."
+    return [(0, f"{opening}, and {rates}."), (0, steps)]
+
+
+def _rates(cases: list[CaseRecord], is_strict: bool) -> str:
+    rates = [(rate(_accuracy(case, is_strict)["value"], 0), case["name"]) for case in cases]
     held_out = "held-out " if cases[0]["digit"] else ""
     end = "" if held_out else ", held out of training"
     named = (f"{value} on {held_out * (not i)}{name}" for i, (value, name) in enumerate(rates))

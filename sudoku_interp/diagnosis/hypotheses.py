@@ -19,8 +19,10 @@ from sudoku_interp.methods.attention_knockout import knocked_out
 from sudoku_interp.methods.attention_score_patching import patch_attention_to_digit
 from sudoku_interp.methods.cross_task_patching import naked_twins, twin_gap
 from sudoku_interp.methods.prompt_ablation import in_context
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.record import condition_of
 from sudoku_interp.plotting import style
+from sudoku_interp.sudoku.puzzles import require_fresh
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
 from sudoku_interp.tasks.twins import Twins, check_twins
 
@@ -101,7 +103,8 @@ def weigh_hypotheses(
 
     Heads and layers are chosen on `twins`, and measured on `fresh`. Several hypotheses may hold.
     """
-    twins, fresh = (check_twins(each).with_digit(digit) for each in (twins, fresh))
+    twins, fresh = (check_twins(each)[each.order].with_digit(digit) for each in (twins, fresh))
+    require_fresh(twins.blocked.grids, fresh.blocked.grids, ("twins", "fresh"))
     if {twins.blocked.format, fresh.blocked.format} != {HIDDEN_SINGLE}:
         raise InputError("both sets of twins must be Hidden Singles.")
     naked, plain = naked_twins(model, fresh), twin_difference(model, fresh)

@@ -11,18 +11,20 @@ from sudoku_interp.diagnosis import components, figures, headline, wording
 from sudoku_interp.diagnosis.editing.repair import USUAL_PUZZLES
 from sudoku_interp.diagnosis.records import CaseRecord, Report
 from sudoku_interp.engine.result import Result
-from sudoku_interp.engine.statistics import Estimate, proportion_interval
+from sudoku_interp.engine.statistics import Estimate, accuracy_interval
 from sudoku_interp.methods.attention_explorer import Exploration
 from sudoku_interp.methods.attention_patterns import AttentionResult
-from sudoku_interp.model.scoring import HELD_OUT, WITHIN
 from sudoku_interp.plotting.style import figure_html
 from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.tasks.conditions import HELD_OUT, USUAL_HELD_OUT, USUAL_WITHIN, WITHIN
 from sudoku_interp.tasks.vocabulary import text_lines, to_words
 
 Results = dict[str, Result]
 _SETS = {
-    WITHIN: "Hidden Singles within distribution",
-    HELD_OUT: "Held-out Hidden Singles",
+    WITHIN: "Strict Hidden Singles within distribution",
+    HELD_OUT: "Strict held-out Hidden Singles",
+    USUAL_WITHIN: "Usual Hidden Singles within distribution",
+    USUAL_HELD_OUT: "Usual held-out Hidden Singles",
     "full_house": "Full Houses, the other subtask",
     "naked_single": "Naked Singles",
 }
@@ -66,14 +68,18 @@ def _templates() -> Environment:
     return environment
 
 
-def _accuracies(report: Report) -> list[tuple[str, Estimate]]:
-    scores, rows = report["accuracy"], []
-    for name in (name for name in scores if "/" not in name):
-        if name == HELD_OUT and report["cases"]:
-            rows += [(f"{_SETS[name]}, {c['name']}", c["whole_sequence"]) for c in report["cases"]]
+def _accuracies(report: Report, strict: bool) -> list[tuple[str, Estimate | None]]:
+    """Return the final answers of the strict sets, or the whole sequences of the others."""
+    measure: Any = "final_answer" if strict else "whole_sequence"
+    scores, cases = report["accuracy"], list[Any](report["cases"])
+    rows = []
+    for name in scores:
+        if "/" in name or (name in (WITHIN, HELD_OUT)) != strict:
+            continue
+        if name in (HELD_OUT, USUAL_HELD_OUT) and cases:
+            rows += [(f"{_SETS[name]}, {case['name']}", case[measure]) for case in cases]
         else:
-            share = proportion_interval(scores[name]["whole_sequence"], scores[name]["n"])
-            rows.append((_set_name(name), share))
+            rows.append((_set_name(name), accuracy_interval(scores[name], measure)))
     return rows
 
 
@@ -138,7 +144,8 @@ def render_report(report: Report, results: Results) -> str:
             results=results,
             told=told,
             agreeing=agreeing,
-            accuracies=_accuracies(report),
+            strict_answers=_accuracies(report, strict=True),
+            whole_replies=_accuracies(report, strict=False),
             explorer=explorer and Markup(explorer._repr_html_()),
             picture=_picture,
             plot_shift=figures.plot_shift,

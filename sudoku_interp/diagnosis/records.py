@@ -136,9 +136,13 @@ class CaseRecord(TypedDict):
     digit: int | None
     #: The name of its patching result.
     sweep: str
+    #: Final answers to strict problems, and how many those were. None if the grids hold none.
+    final_answer: Estimate | None
+    strict_n: NotRequired[int]
+    #: The same for the usual problems, with their whole sequences.
     n: int
     whole_sequence: Estimate
-    final_answer: float
+    usual_final_answer: float
     naked_singles: float | None
     falls: bool
     too_few_problems: bool

@@ -11,7 +11,7 @@ from sudoku_interp.diagnosis.headline import write_headline
 from sudoku_interp.diagnosis.page import render_report, render_summary
 from sudoku_interp.diagnosis.records import Report
 from sudoku_interp.engine.result import Result
-from sudoku_interp.errors import InputError
+from sudoku_interp.errors import InputError, printable
 from sudoku_interp.storage import files
 
 REPORT_FILES = ("report.json", "report.html")
@@ -90,7 +90,7 @@ class Diagnosis:
         return cls(report, {n: Result.load(path / "probes" / f"{n}.safetensors") for n in names})
 
     def __repr__(self) -> str:
-        return f"{self.headline}\n\n{self.finding}"
+        return printable(f"{self.headline}\n\n{self.finding}")
 
     def _repr_html_(self) -> str:
         return render_summary(self._record)

@@ -8,7 +8,7 @@ from sudoku_interp.methods.attention_patterns import attention_patterns
 from sudoku_interp.methods.circuit_result import CircuitResult
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.tasks.batch import Problems
-from sudoku_interp.tasks.roles import CELL_ROLES, EARLIER
+from sudoku_interp.tasks.roles import CELL_ROLES, EARLIER, OTHER_LINES
 from sudoku_interp.tasks.twins import Twins
 
 
@@ -37,7 +37,7 @@ def describe_route(
     for index, site in enumerate(circuit.sites):
         step: CircuitStep = {"name": str(site), "job": circuit.job(index), "reads": None}
         if site.kind == "z" and site.role in seen and (reads := circuit.reads(index)):
-            to = "other_lines" if reads[0] == EARLIER else reads[0]
+            to = OTHER_LINES if reads[0] == EARLIER else reads[0]
             after, *trained = (
                 float(r.by_role()[site.layer, site.head, r.role_names.index(to)].mean())
                 for r in seen[site.role]

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from sudoku_interp.engine.statistics import MIN_PUZZLES
-from sudoku_interp.model.scoring import balanced
 from sudoku_interp.sudoku.grid import Grid
 from sudoku_interp.sudoku.puzzles import puzzle_ids, stack_grids
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.generate import every_hidden_single, hidden_singles, make_rng
+from sudoku_interp.tasks.scored_sets import balanced
 from sudoku_interp.tasks.splits import Scope
-from sudoku_interp.tasks.twins import Twins, make_twins
+from sudoku_interp.tasks.twins import NoTwinsError, Twins, make_twins
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,10 @@ class Source:
     puzzles: list[Grid] | None = None
 
     def twins(self, n: int, scope: Scope | None, line: int | None) -> Twins:
-        return make_twins(n, scope, line=line, puzzles=self.puzzles, seed=(*self.seed, line or 0))
+        twins = make_twins(n, scope, line=line, puzzles=self.puzzles, seed=(*self.seed, line or 0))
+        if len(twins) < 2:
+            raise NoTwinsError("these grids hold fewer than two twins.")
+        return twins
 
     def problems(self, n: int, scope: Scope | None, steps: bool) -> Problems:
         if self.puzzles is None:

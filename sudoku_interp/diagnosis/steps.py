@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sudoku_interp.diagnosis.cases import Case, cases_of
+from sudoku_interp.diagnosis.cases import Case, cases_of, could_be_a_shortcut
 from sudoku_interp.diagnosis.components import (
     accuracy_with_unrelated_donors,
     choose_components,
@@ -16,6 +16,7 @@ from sudoku_interp.diagnosis.mechanism import between_problems, between_tasks
 from sudoku_interp.diagnosis.mistakes import first_mistakes, first_wrong_tokens
 from sudoku_interp.diagnosis.records import (
     AttentionShift,
+    CaseRecord,
     CircuitRecord,
     EditRecord,
     Hypothesis,
@@ -41,13 +42,19 @@ from sudoku_interp.methods.cross_task_patching import (
     patch_layouts,
     patch_naked_into_hidden,
 )
-from sudoku_interp.methods.head_ablation import digit_rotation
+from sudoku_interp.methods.head_ablation import ABLATIONS, digit_rotation
 from sudoku_interp.methods.subnetwork_probing import trace_circuit
-from sudoku_interp.model.scoring import WITHIN
+from sudoku_interp.sudoku.puzzles import puzzle_ids
+from sudoku_interp.tasks.conditions import USUAL_WITHIN
 from sudoku_interp.tasks.twins import NoTwinsError, Twins
 
 _EDIT = "an edit of the weights"
 _NAKED, _LAYOUTS = "patching from a Naked Single", "patching between Naked Single layouts"
+
+
+def _badness(record: CaseRecord) -> tuple[bool, float]:
+    """Return a key that sorts the worst case first. Whole sequences tell cases apart best."""
+    return not record["falls"], record["whole_sequence"]["value"]
 
 
 def measure_accuracy(study: Study) -> None:
@@ -59,7 +66,7 @@ def measure_accuracy(study: Study) -> None:
         for c in cases_of(study.condition.split)
         if (record := c.accuracy(evaluation.scores))
     ]
-    study.cases = dict(sorted(found, key=lambda pair: pair[1]["whole_sequence"]["value"]))
+    study.cases = dict(sorted(found, key=lambda pair: _badness(pair[1])))
     study.report["cases"] = list(study.cases.values())
     study.falling = [
         c for c, record in study.cases.items() if study.has_learned and record["falls"]
@@ -230,7 +237,10 @@ def _rotation(study: Study) -> RotationRecord:
     problems = study.confirm.problems(study.n + study.n // 2, None, study.condition.stepwise)
     if len(problems) < 2:
         raise NoTwinsError("these grids hold fewer than two Hidden Single questions.")
-    study.results["rotation"] = result = digit_rotation(study.model, problems, seed=study.seed)
+    # A resample comes from another puzzle.
+    ablations = [a for a in ABLATIONS if a != "resample" or puzzle_ids(problems.grids).any()]
+    result = digit_rotation(study.model, problems, ablations, seed=study.seed)
+    study.results["rotation"] = result
     ablated = result.ablated_correct.mean(axis=-1).round(4).tolist()
     return {
         "n": len(result.puzzles),
@@ -289,8 +299,10 @@ def _edit(study: Study, n: int) -> EditRecord:
 def reach_verdict(study: Study) -> None:
     records, report = list(study.cases.values()), study.report
     falling = [record for record in records if record["falls"]]
-    if WITHIN in report["accuracy"] and not study.has_learned:
+    if USUAL_WITHIN in report["accuracy"] and not study.has_learned:
         report["verdict"] = "not learned"
+    elif not falling and could_be_a_shortcut(report["accuracy"], study.condition.stepwise):
+        report["verdict"] = "inconclusive"
     elif not cases_of(study.condition.split):
         report["verdict"] = "nothing held out"
     elif not falling:

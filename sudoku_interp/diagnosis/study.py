@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from sudoku_interp.diagnosis.cases import LEARNED, Case
+from sudoku_interp.diagnosis.cases import Case, has_learned
 from sudoku_interp.diagnosis.components import (
     Components,
 )
@@ -15,8 +15,8 @@ from sudoku_interp.diagnosis.shift import Sides
 from sudoku_interp.diagnosis.sources import make_sources
 from sudoku_interp.engine.result import Result
 from sudoku_interp.methods.evaluation import Evaluation, evaluate
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
-from sudoku_interp.model.scoring import WITHIN
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.record import condition_of
 from sudoku_interp.sudoku.grid import Grid
 from sudoku_interp.sudoku.puzzles import stack_grids
 from sudoku_interp.tasks.batch import Problems
@@ -57,7 +57,7 @@ class Study:
             finding=[],
             verdict="",
             model={
-                "name": str(source or "a model with no training record"),
+                "name": str(source or "an untrained model"),
                 "condition": self.condition.name,
                 "seed": source.seed if source else None,
                 "recipe": source.recipe.get("name") if source else None,
@@ -87,7 +87,7 @@ class Study:
 
     @property
     def has_learned(self) -> bool:
-        return self.report["accuracy"].get(WITHIN, {}).get("whole_sequence", 0) >= LEARNED
+        return has_learned(self.report["accuracy"])
 
     def evaluate(self, model: HookedSudokuTransformer) -> Evaluation:
         n = _PROBLEMS * min(self.n, USUAL_TWINS) // USUAL_TWINS

@@ -24,7 +24,8 @@ from sudoku_interp.engine.sites import Site, make_sites
 from sudoku_interp.engine.statistics import as_estimate, mean_interval
 from sudoku_interp.methods.activation_patching import patch
 from sudoku_interp.methods.patch_result import PatchResult
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.record import condition_of
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.minimal_pairs import make_minimal_pairs

@@ -41,7 +41,12 @@ class EdgeRun:
         self.blocks = [block for _, block in model.each_block()]
         length, device, tokens = self.run.length, model.device, self.run.tokens
         source = pairs.source[:, :length]
-        donors = Run(model, pairs.reversed(), read=np.full((len(pairs), 1), source.max()))
+        donors = Run(
+            model,
+            pairs.reversed(),
+            read=np.full((len(pairs), 1), source.max()),
+            lends_to=pairs.grids,
+        )
         index, shared = send(source.clip(min=0), device), send(source >= 0, device)
         each = torch.arange(len(pairs), device=device)[:, None]
         (own, keys_and_values), (theirs, _) = self._outputs(self.run), self._outputs(donors)
@@ -50,18 +55,18 @@ class EdgeRun:
             for a, b in zip(own, theirs, strict=True)
         ]
         # Cells see no text. So if both sides have the same grids, only the text needs computing.
-        grid, other = (p.tokens(model.cfg.new_words)[:, :N_CELLS] for p in (pairs, donors.pairs))
+        grid, other = pairs.grids, donors.pairs.grids
         start = N_CELLS if np.array_equal(grid, other) and not model.cfg.grid_sees_prompt else 0
         self.own, self.donor = ([x[:, start:].contiguous() for x in side] for side in (own, donor))
         self._cells = [x[:, :start].clone() for x in keys_and_values]
         #: If so, a sender that reads only the donor's activations gives the donor's output.
-        self.same_layout = bool((source == np.arange(length)).all())
+        self.same_layout = pairs.same_layout
         roles = np.zeros(source.shape, dtype=int)
         for number, role in enumerate(graph.roles):
             roles[self.run.where(role)] = number
         self._roles: Int[Tensor, "batch pos"] = send(roles[:, start:], device)
         self._readout = each, send(self.run.read - start, device)
-        bias = model.attention_bias(tokens[:, N_CELLS:], model.position_ids(tokens))
+        bias = model.attention_bias(tokens[:, N_CELLS:], self.run.ids)
         self._bias = bias[:, :, start:]
 
     def _outputs(self, run: Run) -> tuple[list[Output], list[Tensor]]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +12,10 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from sudoku_interp.engine.sites import EMBEDDING_KINDS, KEY_KINDS, Site
+from sudoku_interp.errors import InputError
 from sudoku_interp.model.devices import send
+from sudoku_interp.model.hooks import Change
+from sudoku_interp.model.network import Network
 from sudoku_interp.sudoku.geometry import N_CELLS
 
 Flags = Bool[np.ndarray, "layer variant pos"]
@@ -83,8 +88,53 @@ class Edit:
 Variant = Sequence[Edit]
 
 
+def as_changes(edits: Variant) -> list[tuple[str, Change]]:
+    """Return what to do at which hooks, in order. One hook's features are changed together."""
+    groups: dict[int | str, list[Edit]] = {}
+    for number, edit in enumerate(edits):
+        groups.setdefault(number if edit.site.feature is None else edit.site.hook, []).append(edit)
+    return [
+        (first.site.hook, partial(_features_changed, [first, *more]) if more else first.apply)
+        for first, *more in groups.values()
+    ]
+
+
+def _features_changed(edits: Variant, activation: Tensor) -> Tensor:
+    """Read every feature from the same activation, since changing one moves the others' values."""
+    moves: dict[Any, Tensor] = {}
+    for edit in edits:
+        move, site = edit.apply(activation) - activation, edit.site
+        if (earlier := moves.get(key := (site.autoencoder, site.feature, site.head))) is not None:
+            where = np.pad(edit.where, ((0, 0), (0, move.shape[1] - edit.where.shape[1])))
+            kept = send(~where | edit.adds, move.device).view(*where.shape, *[1] * (move.ndim - 2))
+            move = move + earlier * kept
+        moves[key] = move
+    return activation + sum(moves.values())
+
+
+def require_one_outcome(edits: Variant, model: Network) -> None:
+    """Refuse to set directions that overlap, since the second would undo part of the first."""
+    setting = [e for e in edits if e.site.spans and e.site.feature is None and not e.adds]
+    for one, other in combinations(setting, 2):
+        first, second = one.site, other.site
+        heads = {first.head, second.head}
+        is_apart = first.hook != second.hook or (len(heads) == 2 and None not in heads)
+        if is_apart or not (one.where & other.where).any():
+            continue
+        like = torch.empty(first.shape(model, 0), device="cpu")
+        # The squared cosines of the angles between them are all 0 or 1 if the order has no effect.
+        cosines = torch.linalg.svdvals(first._basis(like) @ second._basis(like).T)
+        if (torch.minimum(cosines, 1 - cosines) > 1e-4).any():
+            raise InputError(
+                f"two directions or subspaces of {first.hook} are not orthogonal, so setting one "
+                "would move the other. Give them to one site, as Site(..., subspace=[a, b])."
+            )
+
+
 def is_packable(variant: Variant) -> bool:
     """Return whether a packed pass can make these edits, which it may take in another order."""
+    if len(as_changes(variant)) < len(variant):
+        return False
     copied: dict[str, set[int | None]] = {}
     for edit in variant:
         if edit.change or edit.site.kind in (*EMBEDDING_KINDS, "attn_scores") or edit.looks_ahead:

@@ -1,16 +1,17 @@
 """Interventions as values: a site, and what to do there."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from sudoku_interp.engine.edits import Edit, position_first
+from sudoku_interp.engine.edits import Edit, as_changes, position_first, require_one_outcome
 from sudoku_interp.engine.runner import Run, in_batches
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError, check_int, check_type
@@ -18,8 +19,8 @@ from sudoku_interp.model.devices import send
 from sudoku_interp.model.generation import Steps
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import Change
-from sudoku_interp.sudoku.geometry import N_CELLS
-from sudoku_interp.sudoku.puzzles import Puzzles, puzzle_ids
+from sudoku_interp.sudoku.geometry import Grids
+from sudoku_interp.sudoku.puzzles import puzzle_keys, scrambled
 from sudoku_interp.tasks.batch import AnyProblems, Problems
 from sudoku_interp.tasks.formats import LINE_ROLES
 from sudoku_interp.tasks.pairs import Pairs
@@ -76,8 +77,10 @@ class Scene:
 class Intervention:
     """Replace a site's activation with `function` of it.
 
-    The function gets a batch of problems at a time, laid out as `activations` returns them, and
-    returns a tensor of the same shape. Attention scores that the model masks stay masked.
+    The function gets one problem at a time, laid out as `activations` returns a batch of one, and
+    returns a tensor of the same shape. So no result depends on how the problems are batched; for a
+    value that comes from other problems, see `Mean` and `Replace`. Attention scores that the model
+    masks stay masked.
     """
 
     _sees_every_token = True
@@ -105,47 +108,59 @@ class Intervention:
         where = run.where(self.site.role)
 
         def change(old: Tensor) -> Tensor:
-            given = scene.gather(self.site, where, old)
-            shape, new = given.shape, self.function(given)
-            if not isinstance(new, Tensor) or new.shape != shape:
-                found = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
-                raise InputError(
-                    f"the function at {self.site} must return a tensor of shape "
-                    f"{list(shape)}, not {found}."
-                )
+            new = self._changed(scene.gather(self.site, where, old))
             return scene.scatter(self.site, where, new.to(old))
 
         return Edit(self.site, where, change=change)
+
+    def _changed(self, batch: Float[Tensor, "batch ..."]) -> Float[Tensor, "batch ..."]:
+        found = [self.function(one) for one in batch.split(1)]
+        for new in found:
+            if not isinstance(new, Tensor) or new.shape != (1, *batch.shape[1:]):
+                got = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
+                raise InputError(
+                    f"the function at {self.site} gets one problem at a time, and must return a "
+                    f"tensor of shape {[1, *batch.shape[1:]]}, not {got}."
+                )
+        return torch.cat(found)
 
     def _at(self, role: str) -> Self:
         moved = copy(self)
         moved.site = replace(self.site, role=role)
         return moved
 
-    def _while_writing(self, model: HookedSudokuTransformer, problems: Problems) -> Steps:
+    @staticmethod
+    def _while_writing(
+        together: Sequence["Intervention"], model: HookedSudokuTransformer, problems: Problems
+    ) -> Steps:
         """A line's role means every line. A cell's role follows the line that is being written."""
-        form, role = problems.format, self.site.role
+        form = problems.format
         lines = range(1, max(1, form.lines) + 1)
         scenes = [Scene(model, Pairs(problems, problems, line)) for line in lines]
-        is_in_lines = role in LINE_ROLES and form.lines
-        each = [self._at(f"line{line}.{role}") for line in lines] if is_in_lines else [self]
-        self.site.check(model)
-        if not any(scene.pairs.tokens_with(role).any() for scene in scenes):
-            scenes[0].pairs.check_role(role, needs_donor=False)
-        starts, made = form.line_positions("row_word")[1:], {}  # type: ignore[var-annotated]
+        each: list[tuple[Intervention, bool]] = []
+        for one in together:
+            one.site.check(model)
+            if not any(scene.pairs.tokens_with(one.site.role).any() for scene in scenes):
+                scenes[0].pairs.check_role(one.site.role, needs_donor=False)
+            if one.site.role in LINE_ROLES and form.lines:
+                each += [(one._at(f"line{line}.{one.site.role}"), False) for line in lines]
+            else:
+                each.append((one, True))
+        starts = form.line_positions("row_word")[1:]
 
-        def steps(at: slice, position: int) -> Iterable[tuple[str, Change]]:
-            # The token that is read is the one before `position`.
-            scene = scenes[0 if is_in_lines else int((starts < position).sum())]
-            if (key := (at.start, id(scene))) not in made:
-                run = Run(model, scene.pairs[at], whole=True)
-                made.clear()
-                made[key] = [
-                    one._edit(scene, run, at) for one in each if run.where(one.site.role).any()
-                ]
-            return [(edit.site.hook, edit.apply) for edit in made[key]]
+        @lru_cache(maxsize=1)
+        def changes(start: int, stop: int, line: int) -> list[tuple[str, Change]]:
+            at, edits = slice(start, stop), []
+            runs = {i: Run(model, scenes[i].pairs[at], whole=True) for i in {0, line}}
+            for one, follows in each:
+                scene, run = scenes[line * follows], runs[line * follows]
+                if run.where(one.site.role).any():
+                    edits.append(one._edit(scene, run, at))
+            require_one_outcome(edits, model)
+            return as_changes(edits)
 
-        return steps
+        # The token that is read is the one before `position`.
+        return lambda at, position: changes(at.start, at.stop, int((starts < position).sum()))
 
 
 class _Fixed(Intervention):
@@ -232,9 +247,7 @@ class _FromOthers(_Fixed):
     def _source(self, scene: Scene) -> Pairs:
         if self.problems is None:
             return scene.pairs
-        formats = {
-            getattr(pairs.recipient, "format", None) for pairs in (self.problems, scene.pairs)
-        }
+        formats = {self.problems.format, scene.pairs.format}
         if len(formats - {None}) > 1 or Scene(scene.model, self.problems).length < scene.length:
             raise InputError(
                 f"{self} takes each position from problems of the same format, but got {formats}. "
@@ -242,9 +255,11 @@ class _FromOthers(_Fixed):
             )
         return self.problems
 
-    def _activations(self, scene: Scene, pairs: Pairs, length: int) -> Tensor:
-        last = np.full((len(pairs), 1), length - 1)
-        value = Run(scene.model, pairs, read=last).quickly((), [self.site.hook])[1][self.site.hook]
+    def _activations(
+        self, scene: Scene, pairs: Pairs, length: int, lends_to: Grids | None = None
+    ) -> Tensor:
+        run = Run(scene.model, pairs, read=np.full((len(pairs), 1), length - 1), lends_to=lends_to)
+        value = run.quickly((), [self.site.hook])[1][self.site.hook]
         return position_first(self.site.kind, value)[
             :, :length, ..., : self.site.shape(scene.model, length)[-1]
         ]
@@ -281,35 +296,32 @@ class Resample(_FromOthers):
     """Resample ablation: give each token the activation at its position in another problem.
 
     That problem is drawn by `seed`, from `problems` or else from those that are being run. It is
-    always on another puzzle.
+    always on another puzzle, and problems on one puzzle, such as twins, take the same one.
     """
 
     def __init__(self, site: Site, problems: AnyProblems | None = None, *, seed: int = 0) -> None:
         super().__init__(site, problems)
-        self.seed = check_int("the seed", seed, 0)
+        self.seed = check_int("the seed", seed, 0, 2**63 - 1)
 
     def _values(self, scene: Scene, run: Run, at: slice) -> Tensor:
         def draw() -> Pairs:
-            source, words = self._source(scene), scene.model.cfg.new_words
-            grids = np.concatenate(
-                [each.tokens(words)[:, :N_CELLS] for each in (scene.pairs, source)]
-            )
-            own, theirs = np.split(puzzle_ids(grids), [len(scene.pairs)])
-            return source[on_other_puzzles(own, theirs, np.random.default_rng(self.seed))]
+            source = self._source(scene)
+            source = source[source.order]
+            return source[_on_other_puzzles(scene.pairs.grids, source.grids, self.seed)]
+
+        def lend() -> Tensor:
+            return self._activations(scene, scene.once(key, draw)[at], run.length, run.pairs.grids)
 
         key = "resample", id(self._given), self.seed
-        others = scene.once(key, draw)
-        values = scene.once(
-            (*key, self.site.hook), lambda: self._activations(scene, others[at], run.length), run
-        )
-        return self.site.carried(values)
+        return self.site.carried(scene.once((*key, self.site.hook), lend, run))
 
 
-def on_other_puzzles(own: Puzzles, theirs: Puzzles, rng: np.random.Generator) -> np.ndarray:
-    """Return, for each of the puzzles `own`, a random index into `theirs` with another puzzle."""
-    if len(np.unique(theirs)) == 1 and (own == theirs[0]).any():
+def _on_other_puzzles(grids: Grids, others: Grids, seed: int) -> Int[np.ndarray, "n"]:
+    """Return for each grid one of `others` on another puzzle. The seed and its puzzle decide."""
+    own, theirs = puzzle_keys(grids), puzzle_keys(others)
+    if (theirs == theirs[0]).all() and (own == theirs[0]).any():
         raise InputError("resample ablation needs problems on at least two puzzles.")
-    chosen = rng.integers(len(theirs), size=len(own))
-    while (same := theirs[chosen] == own).any():
-        chosen[same] = rng.integers(len(theirs), size=same.sum())
-    return chosen
+    draws = scrambled(scrambled(own) + seed)
+    while (same := theirs[draws % len(theirs)] == own).any():
+        draws[same] = scrambled(draws[same])
+    return np.asarray(draws % len(theirs))

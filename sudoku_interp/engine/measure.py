@@ -57,7 +57,7 @@ def measure(
     *,
     read: Int[np.ndarray, "n read"] | None = None,
     with_donors: bool = False,
-    ids: Int[Tensor, "1 text"] | None = None,
+    ids: Int[Tensor, "#n text"] | None = None,
 ) -> Float[np.ndarray, "row n ..."]:
     """Return the score of the recipients as they are, and then under each group of items.
 
@@ -78,7 +78,8 @@ def measure(
 
     def work(at: slice) -> list[Tensor]:
         hooks, some = {site.hook for site in patched}, None if read is None else read[at]
-        run = Run(model, pairs[at], hooks, read=some, whole=whole, ids=ids)
+        own_ids = ids if ids is None or len(ids) == 1 else ids[at]
+        run = Run(model, pairs[at], hooks, read=some, whole=whole, ids=own_ids)
         patches, donors = run.patches(patched) if patched or with_donors else ({}, run.logits)
         variants = [
             [

@@ -37,14 +37,38 @@ def token_difference(
 ) -> Float[Tensor, "batch"]:
     """Return the logit of the donor's next token minus that of the recipient's own.
 
-    This is the metric for patching the pairs of `make_minimal_pairs`.
+    This is the default metric on the pairs of `make_minimal_pairs`.
     """
     check_type("pairs", pairs, Pairs, "token_difference compares a donor with a recipient.")
-    theirs, own = (next_tokens(side, logits)[:, None] for side in (pairs.reversed(), pairs))
-    return (logits.gather(1, theirs) - logits.gather(1, own))[:, 0]
+    return _difference(logits[:, None], *_next_on_both_sides(pairs, logits))[:, 0]
 
 
-def metric_name(metric: Metric | None, of_twins: bool = False) -> str:
+def _next_on_both_sides(pairs: Pairs, like: Tensor) -> list[Int[Tensor, "batch"]]:
+    return [next_tokens(side, like) for side in (pairs.reversed(), pairs)]
+
+
+def _difference(
+    logits: Float[Tensor, "*lead batch read d_vocab"],
+    plus: Int[Tensor, "batch"],
+    minus: Int[Tensor, "batch"],
+) -> Float[Tensor, "*lead batch read"]:
+    shape = (*logits.shape[:-1], 1)
+    first, second = (logits.gather(-1, x[:, None, None].expand(shape)) for x in (plus, minus))
+    return (first - second)[..., 0]
+
+
+def default_metric(
+    logits: Float[Tensor, "*lead batch read d_vocab"], about: Any
+) -> Float[Tensor, "*lead batch read"]:
+    """Return no minus yes, or the token difference for pairs that differ in their next token."""
+    if isinstance(about, Pairs) and about.differ_next:
+        return _difference(logits, *_next_on_both_sides(about, logits))
+    return logit_difference(logits)
+
+
+def metric_name(metric: Metric | None, pairs: Pairs, of_twins: bool = False) -> str:
+    if metric is token_difference or (metric is None and pairs.differ_next):
+        return "token difference" + ", blocked minus free" * of_twins
     if metric is None:
         return "twin difference" if of_twins else "logit difference"
     name = getattr(metric, "__name__", "metric")
@@ -57,18 +81,33 @@ def apply_metric(
     unpatched: Float[Tensor, "batch read d_vocab"],
     about: Any,
 ) -> Float[Tensor, "variant batch"]:
-    """Return the metric for each variant. The default is the mean logit difference."""
+    """Return the metric for each variant. The default one is averaged over the read-outs."""
     if metric is None:
-        return logit_difference(logits).mean(dim=-1)
+        return default_metric(logits, about).mean(dim=-1)
     if not callable(metric):
         raise InputError(f"a metric must be a function of (logits, pairs), not {metric!r}.")
     wanted = "unpatched" in inspect.signature(metric).parameters
-    more = {"unpatched": unpatched.squeeze(1)} if wanted else {}
-    values = [metric(each.squeeze(1), about, **more) for each in logits]
-    for value in values:
-        if not isinstance(value, Tensor) or value.shape != (len(unpatched),):
+
+    def on(at: slice, variant: Tensor) -> Tensor:
+        more = {"unpatched": unpatched[at].squeeze(1)} if wanted else {}
+        some = variant[at].squeeze(1)
+        value = metric(some, about if at == slice(None) else about[at], **more)
+        if not isinstance(value, Tensor) or value.shape != (len(some),):
             found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
             raise InputError(
-                f"a metric must return a tensor of shape [{len(unpatched)}], not {found}."
+                f"a metric must return one number for each problem that it is given: a tensor of "
+                f"shape [{len(some)}], not {found}."
             )
-    return torch.stack(values)
+        return value
+
+    values = torch.stack([on(slice(None), variant) for variant in logits])
+    if metric is not token_difference:
+        alone = torch.cat([on(at, logits[-1]) for at in (slice(1), slice(-1, None))])
+        tolerance = max(1e-4, 4 * torch.finfo(logits.dtype).eps)
+        together = values[-1, [0, -1]].double()
+        if not torch.allclose(alone.double(), together, tolerance, tolerance, equal_nan=True):
+            raise InputError(
+                "this metric's value for a problem depends on the others in its batch, so a result "
+                "would depend on the batches. Compute each from its own row alone."
+            )
+    return values

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from sudoku_interp.errors import InputError
+from sudoku_interp.errors import InputError, printable
 from sudoku_interp.plotting.style import figure_html
 from sudoku_interp.registry import Registry
 from sudoku_interp.storage.files import PathLike, read_arrays, refuse_overwrite, write_arrays
@@ -74,7 +74,7 @@ class Result:
         return _USERS.add(name, cls)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}\n{self.to_frame()}"
+        return printable(f"{type(self).__name__}\n{self.to_frame()}")
 
     def _repr_html_(self) -> str:
         if type(self).plot is Result.plot:

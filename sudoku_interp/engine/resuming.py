@@ -12,7 +12,7 @@ from sudoku_interp.errors import InputError
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import needs_plain_passes
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.memory import fits_in_half
+from sudoku_interp.model.memory import room_in_half
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.pairs import Pairs
 
@@ -22,6 +22,7 @@ class Resumable:
 
     The site's tokens are those that have a counterpart, up to the read-out. For the stream at words
     that stand in the same places in every pair, only the tokens from there on are run again.
+    What does not fit in half of the memory budget is computed again for each batch.
     """
 
     def __init__(self, model: HookedSudokuTransformer, pairs: Pairs, site: Site) -> None:
@@ -38,22 +39,31 @@ class Resumable:
         self._layers = range(site.layer + (site.kind == "resid_post"), model.cfg.n_layers)
         self._first, length = int(self._places.min()), int(pairs.readout.max()) + 1
         width = max(model.cfg.d_model, model.cfg.n_heads * model.cfg.d_head)
+        room = room_in_half(model) // len(pairs)
+        values = 2 * self._places.shape[1] * site.shape(model, length)[-1]
         self._is_stored = (
             site.kind in ("resid_pre", "resid_post")
             and self._first >= N_CELLS
             and bool((where == where[0]).all() and (pairs.readout == length - 1).all())
             and not needs_plain_passes(model)
-            and fits_in_half(model, (2 * len(self._layers) + 1) * len(pairs) * length * width)
+            and values + (2 * len(self._layers) + 1) * length * width <= room
         )
-        found = [each.to(model.device) for each in in_batches(model, len(pairs), self._collect)]
-        self.own, self.donor, *self._stored = found
-        tokens = Run(model, pairs[:1]).tokens
+        self._kept: list[Tensor] = []
+        if values <= room:
+            found = in_batches(model, len(pairs), self._collect, cost=2)
+            self._kept = [each.to(model.device) for each in found]
         if self._is_stored:
-            ids = model.position_ids(tokens)
-            self._bias = model.attention_bias(tokens[:, N_CELLS:], ids)[:, :, self._first :]
+            run = Run(model, pairs[:1])
+            ids, text = run.ids, run.tokens[:, N_CELLS:]
+            self._bias = model.attention_bias(text, ids)[:, :, self._first :]
             self._rotations = model.rotation(ids[:, self._first - N_CELLS :]), model.rotation(ids)
 
-    def _collect(self, at: slice) -> list[Tensor]:
+    def values(self, which: Int[np.ndarray, "batch"]) -> list[Float[Tensor, "batch token width"]]:
+        """Return the site's values in some recipients, and in their donors."""
+        rows = send(which, self.model.device)
+        return [each[rows] for each in self._kept[:2]] or self._collect(which)
+
+    def _collect(self, at: slice | np.ndarray) -> list[Tensor]:
         site, layers = self.site, self._layers if self._is_stored else ()
         hooks = [hook_name(kind, layer) for layer in layers for kind in ("k", "v")]
         run = Run(self.model, self.pairs[at], [site.hook, *hooks])
@@ -78,7 +88,7 @@ class Resumable:
             where = (np.arange(run.length) == places[..., None]).any(axis=1)
             edit = Edit(site, where, site.widen(laid_out, laid_out))
             return run.at_read(run.forward([edit])[0])[:, 0]
-        stream, *earlier = (each[send(which, model.device)] for each in self._stored)
+        stream, *earlier = (each[send(which, model.device)] for each in self._kept[2:])
         x, blocks = (
             stream.index_put(self._index(places - self._first), values),
             dict(model.each_block()),

@@ -4,41 +4,44 @@ It owns the batches, the memory budget, the device, the modes, and the choice be
 plain passes. A method says only what to change and what to measure.
 """
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from sudoku_interp.engine.edits import Edit, Reach, Variant, is_packable, position_first
+from sudoku_interp.engine.edits import (
+    Edit,
+    Reach,
+    Variant,
+    as_changes,
+    is_packable,
+    position_first,
+    require_one_outcome,
+)
 from sudoku_interp.engine.packing import KEPT_KINDS, Pack
 from sudoku_interp.engine.sites import EMBEDDING_KINDS, KEY_KINDS, KINDS, Site, hook_name
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.block import Rotation
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import needs_plain_passes, what_is_changed
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import changing, measuring
 from sudoku_interp.model.memory import PACK_VARIANTS, pack_tokens, pair_batches
+from sudoku_interp.model.network import PositionIds
+from sudoku_interp.model.positions import SortedRandomLabels
 from sudoku_interp.model.quick_pass import Start, quick_pass
-from sudoku_interp.sudoku.geometry import N_CELLS
-from sudoku_interp.tasks.formats import naked_single_format
+from sudoku_interp.model.record import require_seen
+from sudoku_interp.sudoku.geometry import N_CELLS, Grids
 from sudoku_interp.tasks.pairs import Pairs
 
 ReadLogits = Float[Tensor, "batch read d_vocab"]
 #: Running repeated problems once costs a copy, so at most this share may be distinct.
 _WORTH_MERGING = 0.75
-
-
-class UnseenLayoutWarning(UserWarning):
-    """A model is measured on Naked Singles in a layout that it was not trained on."""
 
 
 def in_batches(
@@ -74,6 +77,7 @@ class Run:
 
     `cache` holds the hooks in `keep`. `read` says where the logits are wanted, by default at each
     read-out. Later tokens are left out, unless `whole` or the model's own code might notice.
+    A run that lends activations to others takes the sorted labels of their grids, `lends_to`.
     """
 
     def __init__(
@@ -84,9 +88,10 @@ class Run:
         *,
         read: Int[np.ndarray, "batch read"] | None = None,
         whole: bool = False,
-        ids: Int[Tensor, "1 text"] | None = None,
+        ids: PositionIds | None = None,
+        lends_to: Grids | None = None,
     ) -> None:
-        _warn_of_unseen_layouts(model, pairs)
+        require_seen(model, pairs.format)
         self.model, self.pairs, self._keep = model, pairs, set(keep)
         self.read, tokens = (
             pairs.readouts() if read is None else read,
@@ -97,6 +102,10 @@ class Run:
         self.tokens = send(model._checked_ids(tokens)[:, : self.length], model.device)
         #: The positions that any problem reads.
         self.columns, self._words = np.unique(self.read), tokens[:, : self.length]
+        if ids is None and isinstance(model.positions, SortedRandomLabels):
+            grids = pairs.grids if lends_to is None else lends_to
+            labelled = send(np.hstack([grids, tokens[:, N_CELLS:]]), model.device)
+            ids = model.drawn_ids(labelled, len(pairs.format) if pairs.format else None)
         self._ids = None if ids is None else ids[:, : self.length - N_CELLS]
         self._read, self._where = send(self.read, model.device), {}  # type: ignore[var-annotated]
 
@@ -114,8 +123,8 @@ class Run:
             cache[hook] = value.clone() if self._is_changed else value
             return cache[hook] if value.requires_grad else value
 
-        changes = [(edit.site.hook, edit.apply) for edit in edits]
-        with changing(self.model, [*changes, *((hook, partial(save, hook)) for hook in keep)]):
+        saving = [(hook, partial(save, hook)) for hook in keep]
+        with changing(self.model, [*as_changes(edits), *saving]):
             yield cache
 
     def forward(
@@ -147,10 +156,13 @@ class Run:
             layer = min(edit.site.layer for edit in edits)
             early = {hook_name(kind, layer) for kind in (*KEPT_KINDS, *EMBEDDING_KINDS)}
             start = None if early & hooks else self.start_of(layer)
-        elif not edits:
+        elif not edits and (self._ids is None or len(self._ids) == 1):
             _, firsts, each = np.unique(self._words, axis=0, return_index=True, return_inverse=True)
             if len(firsts) <= _WORTH_MERGING * len(tokens):
-                tokens, repeats = tokens[send(firsts, tokens.device)], send(each, tokens.device)
+                tokens, repeats = (
+                    tokens[send(firsts, tokens.device)],
+                    send(each.ravel(), tokens.device),
+                )
         with self._hooked(edits, keep) as cache:
             logits = quick_pass(self.model, tokens, self._ids, read, start)
         logits = logits[:, columns] if read is None else logits
@@ -188,9 +200,13 @@ class Run:
         return self.from_columns(self._unedited[0])
 
     @cached_property
+    def ids(self) -> PositionIds:
+        return self.model.position_ids(self.tokens, self._ids)
+
+    @cached_property
     def rotate(self) -> Rotation:
         """Turns queries or keys, as their hooks hold them, into what attention compares."""
-        return self.model.rotation(self.model.position_ids(self.tokens, self._ids))
+        return self.model.rotation(self.ids)
 
     def at(
         self, hook: str, positions: Int[np.ndarray, "batch"], rotated: bool = False
@@ -209,7 +225,7 @@ class Run:
         kinds, donors = {site.hook: site.kind for site in sites}, self.pairs.reversed()
         read = np.take_along_axis(source, self.read, axis=1).clip(min=0)
         last = np.full((len(read), 1), source.max())
-        theirs = Run(self.model, donors, read=np.hstack([read, last]))
+        theirs = Run(self.model, donors, read=np.hstack([read, last]), lends_to=self.pairs.grids)
         logits, cache = theirs.quickly((), kinds)
         index, values, differs = send(source, self.model.device), {}, {}
         for hook, kind in kinds.items():
@@ -228,6 +244,8 @@ class Run:
         self, variants: Sequence[Variant]
     ) -> Iterator[Float[Tensor, "variant batch read d_vocab"]]:
         """Yield the logits under each variant's edits, in order, some variants at a time."""
+        for variant in variants:
+            require_one_outcome(variant, self.model)
         for packable, group in groupby(variants, lambda each: self.packs and is_packable(each)):
             if packable:
                 yield from self._packed(list(group))
@@ -236,14 +254,13 @@ class Run:
 
     def _packed(self, variants: list[Variant]) -> Iterator[Tensor]:
         model, is_read = self.model, np.isin(np.arange(self.length), self.read)
-        ids = model.position_ids(self.tokens, self._ids)
-        bias = model.attention_bias(self.tokens[:, N_CELLS:], ids)
+        bias = model.attention_bias(self.tokens[:, N_CELLS:], self.ids)
         reach = Reach.of(variants, model.cfg.n_layers, len(self.tokens), is_read)
         for at in reach.packs(pack_tokens(model), PACK_VARIANTS):
             some, count = reach[at], len(variants[at])
             logits = self._unedited[0].repeat(1, count, 1)
             if some.rows.any():
-                pack = Pack(model, self.cache, bias, ids, variants[at], some)
+                pack = Pack(model, self.cache, bias, self.ids, variants[at], some)
                 changed = (pack.rows, some.queries[-1][:, is_read])
                 rows, tokens = (send(np.flatnonzero(flags), model.device) for flags in changed)
                 logits[rows[:, None], tokens] = model.unembed(
@@ -263,16 +280,3 @@ def _aligned(kind: str, donor: Tensor, source: Int[Tensor, "batch pos"], own: Te
         return torch.where(shared, value, own)
     value = value * shared
     return value / value.sum(dim=3, keepdim=True).clamp(min=torch.finfo(value.dtype).tiny)
-
-
-def _warn_of_unseen_layouts(model: Any, pairs: Pairs) -> None:
-    condition = condition_of(model)
-    trained = naked_single_format(condition.naked_lines, condition.naked_layout)
-    for form in pairs.formats if model.provenance and condition.has_subtasks else ():
-        if form.rules is trained.rules and replace(form, lines=trained.lines) != trained:
-            warnings.warn(
-                f"this model was trained on {trained.layout} Naked Singles, and never saw "
-                f"{form.layout} ones. as_naked_singles({trained.layout!r}) gives its own layout.",
-                UnseenLayoutWarning,
-                stacklevel=1,
-            )

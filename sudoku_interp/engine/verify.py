@@ -13,6 +13,7 @@ from sudoku_interp.model.generation import generate
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import measuring
 from sudoku_interp.model.kv_cache import KeyValueCache
+from sudoku_interp.model.record import allow_unseen_formats
 from sudoku_interp.model.shared_grid import Text, read_texts
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
@@ -29,17 +30,18 @@ def verify(model: HookedSudokuTransformer) -> None:
     later one, since such a model would read the answers that it is trained on.
     """
     problems = hidden_singles(4)
-    with measuring(model, "verify"):
+    with measuring(model, "verify"), allow_unseen_formats():
         tokens = model.to_tokens(problems)
-        plain = model(tokens)
+        plain, drawn = model(tokens), model.drawn_ids(tokens)
+        ids = [] if drawn is None else [drawn]
         _require_equal("a second plain pass", model(tokens), plain)
         for length in range(N_CELLS + problems.format.position("question") + 1, tokens.shape[1], 5):
             hidden = F.pad(tokens[:, :length], (0, tokens.shape[1] - length), value=PAD)
             _require_equal(
-                "a pass without the later words", model(hidden)[:, :length], plain[:, :length]
+                "a pass without the later words", model(hidden, *ids)[:, :length], plain[:, :length]
             )
         _check_training(model, problems)
-        _check_generation(model, problems, tokens, plain)
+        _check_generation(model, problems, plain, ids)
         _check_patching(model, Pairs(problems.rotate(1), problems, 2))
 
 
@@ -55,7 +57,7 @@ def _check_training(model: HookedSudokuTransformer, problems: Problems) -> None:
     texts = [
         Text(
             x[:, N_CELLS:-1],
-            model.position_ids(x[:, :-1]),
+            model.position_ids(x)[:, :-1],
             torch.arange(11, x.shape[1] - N_CELLS - 1, device=x.device),
         )
         for x in each
@@ -75,8 +77,9 @@ def _check_training(model: HookedSudokuTransformer, problems: Problems) -> None:
 
 
 def _check_generation(
-    model: HookedSudokuTransformer, problems: Problems, tokens: Tensor, plain: Tensor
+    model: HookedSudokuTransformer, problems: Problems, plain: Tensor, drawn: list[Tensor]
 ) -> None:
+    tokens = model.to_tokens(problems)
     if not what_is_changed(model):
         ids, end = model.position_ids(tokens), problems.format.position("question")
         grid, prompt = tokens[:, :N_CELLS], tokens[:, N_CELLS : N_CELLS + end]
@@ -85,7 +88,7 @@ def _check_generation(
             logits, cache = cache.extend(tokens[:, at : at + 1], ids[:, : at + 1 - N_CELLS])
             _require_equal("generation's key-value cache", logits[:, 0], plain[:, at])
     reply = torch.as_tensor(generate(model, problems), device=model.device)
-    logits = model(torch.cat([tokens[:, :N_CELLS], reply], dim=1))[:, N_CELLS:-1]
+    logits = model(torch.cat([tokens[:, :N_CELLS], reply], dim=1), *drawn)[:, N_CELLS:-1]
     written = np.flatnonzero(problems.format.written(model.cfg.question_supplied)[1:]).tolist()
     is_open = ((reply == EOS).cumsum(dim=1) == 0)[:, written]
     chosen = logits.take_along_dim(reply[:, 1:, None], dim=2)[:, written, 0]

@@ -142,6 +142,11 @@ def _as_table(found: Any) -> pd.DataFrame:
 
 def _as_cell(value: Any) -> Any:
     """Return text as it is, and the mean of a number for each problem."""
+    if isinstance(value, list | tuple) and not all(isinstance(x, bool | np.bool_) for x in value):
+        raise InputError(
+            f"the method returned {value!r:.60}. Return a dict to keep several values apart, or an "
+            "array with a number for each problem to have them averaged."
+        )
     array = np.asarray(value.detach().cpu().double() if isinstance(value, Tensor) else value)
     if array.ndim == 0 and array.dtype.kind in "Ubiuf":
         return array.item()
@@ -164,8 +169,8 @@ def map_models(
 
     `models` is a run folder, which stands for its snapshots, or rows of `shipped_snapshots()`, or a
     list or dict of models, shipped names and paths. `method` returns a result, a table, a number,
-    or a dict of numbers. A number for each problem is averaged. `control` adds a model of the same
-    shape with random weights.
+    or a dict of numbers. An array with a number for each problem is averaged. `control` adds a
+    model of the same shape with random weights.
     """
     if not callable(method):
         raise InputError(f"the method must be a function of a model, not {method!r:.60}.")

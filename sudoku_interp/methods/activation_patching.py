@@ -70,7 +70,7 @@ def patch(
     recipient, donor, patched = values[None, 0], values[None, 1], values[None, 2:]
     return PatchResult(
         directions=["donor into recipient"],
-        metric=metric_name(metric),
+        metric=metric_name(metric, pairs),
         recipient=recipient,
         donor=donor,
         gap=donor - recipient,
@@ -90,7 +90,12 @@ def twin_pairs(donor: Twins, recipient: Twins) -> Pairs:
         Problems.of([recipient.blocked] * 2 + [recipient.free] * 2),
         np.tile(recipient.line, 4),
         np.tile(donor.line, 4),
-    )
+    )._with_one_set_of_roles(4)
+
+
+def _follows_donor(values: Float[np.ndarray, "patch 2 2 n"]) -> Float[np.ndarray, "patch n"]:
+    """Return how far the metric moves with the donor's twin, whichever the recipient is."""
+    return np.asarray((values[:, :, 0] - values[:, :, 1]).mean(axis=1))
 
 
 def patch_twins(
@@ -105,23 +110,26 @@ def patch_twins(
 ) -> PatchResult:
     """Return the change in the twin difference when twins are patched into twins.
 
-    The part that follows the donor's grid is leakage: the patch carried the answer itself. `gap` is
-    what counts as full recovery; by default, the donor's twin difference minus the recipient's.
+    Leakage is the part for which the patch carried the answer itself: how much more the result
+    follows the donor's grid than it does when the recipients are their own donors. `gap` is what
+    counts as full recovery; by default, the donor's twin difference minus the recipient's.
     """
     pairs = twin_pairs(donor, recipient)
     groups = _groups(model, pairs, sites)
     values = measure(model, pairs, groups, by_metric(metric), with_donors=True)
     values = values.reshape(-1, 2, 2, len(donor))
     matched = values[:, 0, 0] - values[:, 1, 1]
-    follows_donor = (values[2:, :, 0] - values[2:, :, 1]).mean(axis=1)
+    own_donors = pairs._with_own_kind(Problems.of([recipient.blocked, recipient.free] * 2))
+    unchanged = measure(model, own_donors, groups, by_metric(metric))[1:]
+    leakage = _follows_donor(values[2:] - unchanged.reshape(-1, 2, 2, len(donor)))
     return PatchResult(
         directions=[direction],
-        metric=metric_name(metric, of_twins=True),
+        metric=metric_name(metric, pairs, of_twins=True),
         recipient=matched[None, 0],
         donor=matched[None, 1],
         gap=(matched[1] - matched[0] if gap is None else gap)[None],
         effect=(matched[2:] - matched[0])[None],
-        leakage=follows_donor[None],
+        leakage=leakage[None],
         puzzles=recipient.puzzles,
         **_describe(pairs, groups),
     )

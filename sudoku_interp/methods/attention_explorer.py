@@ -21,7 +21,8 @@ from sudoku_interp.methods.explorer_views import (
     patched_view,
     plain_view,
 )
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.record import held_out_digits
 from sudoku_interp.storage.files import PathLike, refuse_overwrite, write_bytes
 from sudoku_interp.sudoku.geometry import DIGITS
 from sudoku_interp.tasks.batch import Problem, Problems
@@ -138,7 +139,7 @@ def explore(
     return Exploration(
         names=[name for name, _ in named],
         sizes=[[model.cfg.n_layers, model.cfg.n_heads] for _, model in named],
-        held_out_digits=[list(condition_of(model).split.held_out_digits) for _, model in named],
+        held_out_digits=[held_out_digits(model) for _, model in named],
         roles=list(one.format.roles),
         goal=int(one.goals[0]),
         grids=rotations.grids,

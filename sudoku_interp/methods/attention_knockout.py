@@ -58,9 +58,10 @@ class Knockout(Intervention):
 def _require_an_effect(
     model: HookedSudokuTransformer, pairs: Pairs, role: str, to: Roles, force: bool
 ) -> None:
-    tokens = model.to_tokens(pairs.recipient[:1])[:, : pairs.readout.max() + 1]
-    bias = model.attention_bias(tokens[:, N_CELLS:], model.position_ids(tokens))
-    visible, length = (bias[0] > -torch.inf).any(dim=0).cpu().numpy(), tokens.shape[1]
+    run = Run(model, pairs[:1], read=np.array([[pairs.readout.max()]]))
+    bias = model.attention_bias(run.tokens[:, N_CELLS:], run.ids)
+    length = int(pairs.readout.max()) + 1
+    visible = (bias[0, :, :length, :length] > -torch.inf).any(dim=0).cpu().numpy()
     hidden = np.any([pairs.tokens_with(each)[:, :length] for each in listed(to)], axis=0) != force
     if not (
         pairs.tokens_with(role)[:, :length] & (hidden @ visible.T) & (~hidden @ visible.T)
@@ -106,7 +107,7 @@ def _sweep(
     return PatchResult(
         directions=[f"no attention to {named}" if gap is None else f"all attention to {named}"],
         sites=[[site.fields() for site in group] for group in groups],
-        metric=metric_name(metric, of_twins=True),
+        metric=metric_name(metric, both_twins(twins), of_twins=True),
         recipient=plain,
         donor=plain + full,
         gap=full,

@@ -20,8 +20,9 @@ from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import hook_name
 from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.model.devices import send
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.record import held_out_digits
 from sudoku_interp.plotting import style
 from sudoku_interp.plotting.board import add_legend, draw_board
 from sudoku_interp.plotting.widgets import Widget, attention_widget
@@ -192,7 +193,7 @@ def _key_roles(
     """Roles for every token, with the line under study told apart from the other lines."""
     form = problems.format
     text = [
-        "other_lines" if "." in role else "pad" if word == "<PAD>" else role
+        roles.OTHER_LINES if "." in role else roles.PADS if word == "<PAD>" else role
         for role, word in form.slots
     ]
     names = list(dict.fromkeys([*CELL_ROLES, *text, *(LINE_ROLES if form.lines else ())]))
@@ -234,7 +235,6 @@ def _attend(
 
     weights, differences, patterns = once(model, pairs, ("attention", role), attend)
     key_roles, names = _key_roles(problems, lines)
-    split = condition_of(model).split
     each = np.arange(len(problems))
     return {
         "role": role,
@@ -245,7 +245,7 @@ def _attend(
         "digits": problems.digits,
         "logit_difference": differences,
         "truth": problems.line_answers[each, lines - 1] if form.lines else problems.answers,
-        "held_out_digits": list(split.held_out_digits),
+        "held_out_digits": held_out_digits(model),
         "patterns": patterns,
     }
 

@@ -1,6 +1,5 @@
 """The two patching experiments on how a Naked Single's skill reaches a Hidden Single."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,12 +9,15 @@ from jaxtyping import Float
 
 from sudoku_interp.engine.measure import Item, Sweep
 from sudoku_interp.engine.metrics import Metric
-from sudoku_interp.engine.runner import UnseenLayoutWarning
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError
 from sudoku_interp.methods.activation_patching import patch_twins, twin_difference
 from sudoku_interp.methods.patch_result import PatchResult
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.record import (
+    allow_unseen_formats,
+    condition_of,
+)
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE, LINE_ROLES, N_LINES, Layout
 from sudoku_interp.tasks.twins import Twins, check_twins
 
@@ -56,9 +58,8 @@ def twin_gap(
     By default the reference is the same twins, rotated to each of the model's trained digits.
     """
     check_twins(twins)
-    digits = condition_of(model).split.trained.digits
     sides = [reference] if isinstance(reference, Twins) else reference
-    sides = sides or [twins.with_digit(digit) for digit in digits]
+    sides = sides or [twins.with_digit(d) for d in condition_of(model).split.trained.digits]
     if any(len(side) != len(twins) for side in sides):
         raise InputError(f"a reference needs as many twins as it is compared with, {len(twins)}.")
     within = np.mean([twin_difference(model, side, metric=metric) for side in sides], axis=0)
@@ -103,6 +104,6 @@ def patch_layouts(
     other_name: Layout = "padded" if own_name == "unpadded" else "unpadded"
     other = twins.as_naked_singles(other_name, condition.naked_lines)
     both = partial(patch_twins, model, sites=sites, metric=metric)
-    with warnings.catch_warnings(action="ignore", category=UnseenLayoutWarning):
+    with allow_unseen_formats():
         forward = both(own, other, direction=f"{own_name} into {other_name}")
         return forward.joined(both(other, own, direction=f"{other_name} into {own_name}"))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sudoku_interp.engine.metrics import logit_difference
+from sudoku_interp.engine.metrics import default_metric
 from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.methods.logit_lens import LensResult, require_the_output
 from sudoku_interp.model.fast_paths import require_unchanged
@@ -13,7 +13,6 @@ from sudoku_interp.tasks.batch import AnyProblems
 from sudoku_interp.tasks.roles import Line
 from sudoku_interp.tasks.subjects import Subjects
 from sudoku_interp.tasks.twins import Twins
-from sudoku_interp.tasks.vocabulary import NO, YES
 
 
 def logit_attribution(
@@ -21,7 +20,8 @@ def logit_attribution(
 ) -> LensResult:
     """Return what each head and MLP adds directly to no minus yes at the read-out.
 
-    The parts sum to the model's output. For twins they sum to the twin difference.
+    The parts sum to the model's output. For twins they sum to the twin difference, and for
+    minimal pairs to their token difference.
     """
     check_model(model)
     require_unchanged(model, "direct attribution", hooks_allowed=True)
@@ -44,11 +44,12 @@ def logit_attribution(
         stack, labels[:] = cache.get_full_resid_decomposition(
             expand_neurons=False, apply_ln=True, pos_slice=0, return_labels=True
         )
-        parts = stack @ torch.sub(
-            *(model.tokens_to_residual_directions(word) for word in (NO, YES))
-        )
-        nothing = model.W_U.new_zeros(1, 1, model.cfg.d_model)
-        parts[labels.index("bias")] += logit_difference(model.unembed(model.ln_final(nothing)))[0]
+        # The metric is linear, so a component's part in it is the metric of its own logits.
+        words = model.tokens_to_residual_directions(torch.arange(model.cfg.d_vocab))
+        parts = default_metric((stack @ words.T)[:, :, None], run.pairs)[..., 0]
+        nothing = model.W_U.new_zeros(len(run.pairs), 1, model.cfg.d_model)
+        constant = default_metric(model.unembed(model.ln_final(nothing)), run.pairs)
+        parts[labels.index("bias")] += constant[:, 0]
         require_the_output("direct attribution", parts.sum(dim=0), run)
         return [parts.T]
 

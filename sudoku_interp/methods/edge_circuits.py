@@ -21,6 +21,7 @@ from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import require_unchanged
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
+from sudoku_interp.sudoku.puzzles import require_fresh
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
 from sudoku_interp.tasks.generate import Seed, make_rng
 from sudoku_interp.tasks.pairs import Pairs
@@ -155,6 +156,8 @@ def trace_edges(
     slower and gives better small circuits. Each size is compared with `random` random circuits.
     """
     search, test = (_Comparison.of(model, each, contrast, metric) for each in (twins, fresh))
+    require_fresh(search.pairs.grids, test.pairs.grids, ("twins", "fresh"))
+    search = _Comparison.of(model, twins[twins.order], contrast, metric)
     check_type("by_role", by_role, bool)
     graph, rng = search.graph(by_role), make_rng(seed)
     if not set(test.graph(by_role).roles) <= set(graph.roles):
@@ -180,11 +183,12 @@ def trace_edges(
         roles=roles,
         attribution=np.concatenate(bounds, axis=1).astype(np.float32),
         method=method + (f", best {refine} refined" if refine else ""),
-        metric=metric_name(metric, test.are_twins),
+        metric=metric_name(metric, test.pairs, test.are_twins),
         sizes=sizes,
         values=values[0],
         random=values[1:],
         puzzles=test.puzzles,
+        same_layout=test.pairs.same_layout,
     )
 
 
@@ -205,4 +209,5 @@ def run_edges(
     graph = test.graph(by_role=any(" at " in name for name in names))
     every = np.arange(len(graph.ends))
     none, some, whole = test.values(graph, [every[:0], graph.indices(names), every])
-    return faithfulness(some - none, whole - none, test.puzzles)
+    name = metric_name(metric, test.pairs, test.are_twins)
+    return faithfulness(some - none, whole - none, test.puzzles, name)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from sudoku_interp.engine import statistics
-from sudoku_interp.engine.edge_graph import edge_name
+from sudoku_interp.engine.edge_graph import EdgeGraph, edge_name
 from sudoku_interp.engine.result import Result
 from sudoku_interp.errors import InputError, check_float, check_int, check_type
 from sudoku_interp.plotting import style
@@ -23,16 +24,22 @@ _MOST_DRAWN = 30
 
 
 def faithfulness(
-    gained: Float[np.ndarray, "n"], gap: Float[np.ndarray, "n"], puzzles: statistics.Puzzles
+    gained: Float[np.ndarray, "n"],
+    gap: Float[np.ndarray, "n"],
+    puzzles: statistics.Puzzles,
+    metric: str,
 ) -> statistics.Estimate:
-    """Return the share of the gap that is gained. It has an interval only if the gap is clear."""
-    _, low, high = statistics.share_interval(gained, gap, puzzles, least=0)
-    return statistics.as_estimate(np.array([gained.mean() / (gap.mean() or np.nan) + 0, low, high]))
+    """Return the share of the gap that is gained, or NaN if there is no clear gap."""
+    share = statistics.share_interval(gained, gap, puzzles, statistics.least_gap(metric))
+    return statistics.as_estimate(share + 0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EdgeResult(Result):
-    """Every edge of the model, best first. The circuit of size k is the first k of them."""
+    """Every edge of the model, best first. The circuit of size k is the first k of them.
+
+    Those of its edges that lie on no path to the logits do nothing, and are left out of it.
+    """
 
     senders: list[str]
     receivers: list[str]
@@ -47,26 +54,43 @@ class EdgeResult(Result):
     values: Float[np.ndarray, "size n"]
     random: Float[np.ndarray, "draw size n"]
     puzzles: statistics.Puzzles
+    #: If both sides have one layout, a path must also start at the embeddings to do anything.
+    same_layout: bool = False
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(map(edge_name, self.senders, self.receivers, self.roles))
+
+    def _on_a_path(self, size: int | None) -> list[int]:
+        """Return the ranks of the circuit's edges."""
+        heads = {name for name in self.senders if "H" in name}
+        n_layers = sum(name.endswith("MLP") for name in set(self.senders))
+        last = self.roles[self.receivers.index("logits")]
+        roles = (*(role for role in dict.fromkeys(self.roles) if role != last), last)
+        graph = EdgeGraph(n_layers, len(heads) // n_layers, roles)
+        edges = graph.indices(self._names[: self._size(size)])
+        is_kept = graph.connected(graph.mask(edges), self.same_layout)[graph.every]
+        return np.flatnonzero(is_kept[edges]).tolist()
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each edge, best first."""
         ends = {"sender": self.senders, "receiver": self.receivers, "role": self.roles}
         bounds = zip(("attribution", "low", "high"), self.attribution, strict=True)
-        return pd.DataFrame({"edge": self.circuit(len(self.senders)), **ends, **dict(bounds)})
+        return pd.DataFrame({"edge": self._names, **ends, **dict(bounds)})
 
     @property
     def curve(self) -> pd.DataFrame:
         """A row for each size, with its `faithfulness`, and the mean of the `random` circuits.
 
         Faithfulness is the share of the difference between no edges and all that a circuit keeps.
-        It passes 1 where the edges left out work against the answer. It is NaN if the two runs have
-        the same mean, and has no interval if their difference is not clearly away from zero.
+        It passes 1 where the edges left out work against the answer. It is NaN if that difference
+        is under one logit or its interval holds zero, since there is then nothing to explain.
         """
         gained = self.values - self.values[0]
-        shares = [faithfulness(each, gained[-1], self.puzzles) for each in gained]
+        shares = [faithfulness(each, gained[-1], self.puzzles, self.metric) for each in gained]
         frame = pd.DataFrame(shares).rename(columns={"value": "faithfulness"})
         frame.insert(0, "edges", self.sizes)
-        gap = gained[-1].mean() or np.nan
+        gap = gained[-1].mean() if np.isfinite(shares[-1]["value"]) else np.nan
         if len(self.random):
             frame["random"] = (self.random - self.values[0]).mean(axis=2).mean(axis=0) / gap + 0.0
         return frame.assign(value=self.values.mean(axis=1))
@@ -81,14 +105,13 @@ class EdgeResult(Result):
         return self.smallest() if size is None else check_int("size", size, 0, len(self.senders))
 
     def circuit(self, size: int | None = None) -> list[str]:
-        """Return the names of the best edges: by default, the fewest that keep 90%."""
-        ends = zip(self.senders[: self._size(size)], self.receivers, self.roles, strict=False)
-        return [edge_name(*each) for each in ends]
+        """Return those of the best edges that lie on a path: by default, enough to keep 90%."""
+        return [self._names[rank] for rank in self._on_a_path(size)]
 
     def overlap(self, other: Self, size: int | None = None) -> dict[str, Any]:
         """Return the edges that two circuits share, and their Jaccard index beside chance."""
         check_type("the other circuit", other, EdgeResult)
-        if set(self.circuit(len(self.senders))) != set(other.circuit(len(other.senders))):
+        if set(self._names) != set(other._names):
             raise InputError("these circuits come from different graphs, so they cannot overlap.")
         mine, theirs = self.circuit(size), set(other.circuit(size))
         shared, both = [edge for edge in mine if edge in theirs], len(mine) + len(theirs)
@@ -113,7 +136,8 @@ class EdgeResult(Result):
     def _links(self, size: int) -> list[tuple[str, str, str, str, float]]:
         """Return each edge's two nodes, which input of a head it enters, its role and its value."""
         links = []
-        for index, receiver in enumerate(self.receivers[:size]):
+        for index in self._on_a_path(size):
+            receiver = self.receivers[index]
             node, _, part = receiver.partition(" ")
             node, part = (receiver, "") if part == "MLP" else (node, part)
             value = float(self.attribution[0, index])
@@ -131,9 +155,10 @@ class EdgeResult(Result):
         """Draw the best edges: by default the fewest that keep 90%, and 30 at most."""
         size = min(self.smallest(), _MOST_DRAWN) if size is None else self._size(size)
         axes, kept = style.one_panel(6.5, 4.8, ax), self.curve.set_index("edges")["faithfulness"]
-        draw_graph(axes, self._links(size))
+        draw_graph(axes, links := self._links(size))
         share = f", which keep {kept[size]:.0%}" if np.isfinite(kept.get(size, np.nan)) else ""
-        axes.set_title(f"The best {size} of {len(self.senders):,} edges{share}", size=10)
+        drawn = f"; {len(links)} lie on a path" if len(links) < size else ""
+        axes.set_title(f"The best {size} of {len(self.senders):,} edges{share}{drawn}", size=10)
         return style.whole(axes)
 
     def plot_curve(self, *, ax: Axes | None = None) -> Figure:

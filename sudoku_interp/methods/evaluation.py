@@ -4,48 +4,66 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from sudoku_interp.engine.result import Result
-from sudoku_interp.engine.statistics import proportion_interval
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
-from sudoku_interp.model.scoring import (
-    HELD_OUT,
-    WITHIN,
-    Scores,
-    generated_sets,
-    puzzle_sets,
-    score_sets,
-)
+from sudoku_interp.engine.statistics import accuracy_interval
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.record import condition_of
+from sudoku_interp.model.scoring import Scores, score_sets
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.grid import Grid
+from sudoku_interp.tasks.conditions import (
+    HELD_OUT,
+    STRICT_SETS,
+    USUAL_HELD_OUT,
+    USUAL_SETS,
+    kind_of_problems,
+)
+from sudoku_interp.tasks.scored_sets import generated_sets, puzzle_sets
+
+_OUT = HELD_OUT, USUAL_HELD_OUT
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Result):
     """A model's accuracy on each set of problems, as `evaluate` returns it."""
 
-    #: "within" and "held_out" are Hidden Singles. Parts of a set are named like "held_out/digit 4".
+    #: "within" and "held_out" are strict Hidden Singles, and "usual_within" and "usual_held_out"
+    #: the usual ones. Parts of a set are named like "held_out/digit 4".
     scores: Scores
-    #: What the model's condition holds out, in words.
+    #: What no training has shown the model, in words.
     held_out: str
+    #: Files of result format 2 do not say whether "within" and "held_out" were strict.
+    strictness_known: bool = True
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each set and part, with a 95% interval on whole-sequence accuracy."""
+        """Return a row for each set and part, with 95% intervals over puzzles.
+
+        `final_low` and `final_high` bound the final answers, and `low` and `high` whole sequences.
+        """
         rows = []
         for key, score in self.scores.items():
             name, _, part = key.partition("/")
-            bounds = proportion_interval(score["whole_sequence"], score["n"])
+            final, whole = (accuracy_interval(score, m) for m in ("final_answer", "whole_sequence"))
+            kind = kind_of_problems(name)
             rows.append(
                 {
                     "set": name,
                     "part": part or "all",
-                    **score,
-                    "low": bounds["low"],
-                    "high": bounds["high"],
+                    "problems": kind and (kind if self.strictness_known else "not recorded"),
+                    "n": score["n"],
+                    "final_answer": final["value"],
+                    "final_low": final["low"],
+                    "final_high": final["high"],
+                    "whole_sequence": whole["value"],
+                    "low": whole["low"],
+                    "high": whole["high"],
                 }
             )
         return pd.DataFrame(rows)
@@ -64,8 +82,9 @@ def evaluate(
 ) -> Evaluation:
     """Return greedy accuracy on the model's own split, on `n` fresh problems a set.
 
-    With `puzzles`, the problems are those that the grids hold: up to `n // 2` of each answer.
-    With `strict`, the Hidden Singles are strict pairs, which no known shortcut answers.
+    "within" and "held_out" are strict pairs, on which every known shortcut scores 50%. The usual
+    Hidden Singles are scored beside them, unless `strict`. With `puzzles`, the problems are those
+    that the grids hold, up to `n // 2` of each answer, and a set that they lack is left out.
     """
     condition = condition_of(model)
     if puzzles is None:
@@ -78,35 +97,34 @@ def evaluate(
 def plot_evaluation(evaluation: Evaluation, ax: Axes | None = None) -> Figure:
     frame = evaluation.to_frame()
     frame = frame[frame["part"].str.startswith("digit")]
-    panels = {
-        title: rows.sort_values(["part", "set"], ascending=[True, False])
-        for title, sets in {
-            "Hidden Singles": [WITHIN, HELD_OUT],
-            "Naked Singles": ["naked_single"],
-        }.items()
-        if len(rows := frame[frame["set"].isin(sets)])
+    strict = "Strict Hidden Singles" if evaluation.strictness_known else "Hidden Singles"
+    kinds = {
+        f"{strict}: final answers": (STRICT_SETS, ["final_answer", "final_low", "final_high"]),
+        "Usual Hidden Singles: whole sequences": (USUAL_SETS, ["whole_sequence", "low", "high"]),
+        "Naked Singles: whole sequences": (("naked_single",), ["whole_sequence", "low", "high"]),
     }
-    figure = style.new_figure(1.0 + 4.0 * len(panels), 3.0, ax)
+    panels = {title: kind for title, kind in kinds.items() if frame["set"].isin(kind[0]).any()}
+    figure = style.new_figure(1.0 + 3.3 * len(panels), 3.0, ax)
     grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-    for axes, (title, rows) in zip(grid, panels.items(), strict=True):
-        for part, bars in rows.groupby("part"):
+    for axes, (title, (sets, columns)) in zip(grid, panels.items(), strict=True):
+        for part, bars in frame[frame["set"].isin(sets)].groupby("part"):
             digit, width = int(str(part)[-1]), 0.8 / len(bars)
-            for index, bar in enumerate(bars.to_dict("records")):
-                x, value = digit + (index - (len(bars) - 1) / 2) * width, bar["whole_sequence"]
-                axes.bar(
-                    x,
-                    value,
-                    width,
-                    color=style.HELD_OUT if bar["set"] == HELD_OUT else style.TRAINED,
-                )
-                axes.vlines(x, bar["low"], bar["high"], color=style.INK, lw=1)
-                axes.text(x, bar["high"] + 0.02, f"{value * 100:.0f}", ha="center", size=8)
-        axes.set(title=title, xlabel="candidate digit", xticks=range(1, 7), ylim=(0, 1.12))
+            for index, (name, value, low, high) in enumerate(bars[["set", *columns]].to_numpy()):
+                x = digit + (index - (len(bars) - 1) / 2) * width
+                axes.bar(x, value, width, color=style.HELD_OUT if name in _OUT else style.TRAINED)
+                axes.vlines(x, low, high, color=style.INK, lw=1)
+                axes.text(x, high + 0.02, f"{value * 100:.0f}", ha="center", size=8)
+        if sets == STRICT_SETS:
+            axes.axhline(0.5, color=style.INK, ls=":", lw=1)
+        axes.set_title(title, size=10)
+        axes.set(xlabel="candidate digit", xticks=range(1, 7), ylim=(0, 1.12))
         axes.spines[["top", "right"]].set_visible(False)
-    grid[0].set_ylabel("whole-sequence accuracy")
+    grid[0].set_ylabel("accuracy")
     grid[0].yaxis.set_major_formatter(PercentFormatter(1))
-    handles = [Patch(color=style.TRAINED, label="within distribution")]
-    if (frame["set"] == HELD_OUT).any():
+    handles: list[Artist] = [Patch(color=style.TRAINED, label="within distribution")]
+    if frame["set"].isin(_OUT).any():
         handles.append(Patch(color=style.HELD_OUT, label="held out"))
-    figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    if frame["set"].isin(STRICT_SETS).any():
+        handles.append(Line2D([], [], color=style.INK, ls=":", lw=1, label="chance"))
+    figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return style.whole(figure)

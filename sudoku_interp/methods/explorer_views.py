@@ -18,12 +18,13 @@ from sudoku_interp.methods.cross_task_patching import at_every_line, naked_twins
 from sudoku_interp.methods.patch_result import less_leakage
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.generation import generate
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.record import condition_of, has_condition, require_seen
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.conditions import as_own_naked_singles
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
-from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.pairs import Pairs, TokenPairs
 from sudoku_interp.tasks.twins import Twins, make_twins
 from sudoku_interp.tasks.vocabulary import FIRST_WORD
 
@@ -80,9 +81,10 @@ def _stored(model: HookedSudokuTransformer, cache: dict[str, Tensor]) -> Tensor:
 
 
 def plain_view(model: HookedSudokuTransformer, problems: Problems) -> View:
+    require_seen(model, problems.format, to_the_end=True)
     replies = generate(model, problems)[:, : len(problems.format)]
     tokens = np.hstack([problems.grids, replies])
-    pairs = Pairs.from_tokens(tokens, tokens, tokens.shape[1] - 1)
+    pairs = TokenPairs(tokens, tokens, tokens.shape[1] - 1, {}, problems.format)
 
     def work(at: slice) -> list[Tensor]:
         return [_stored(model, Run(model, pairs[at]).quickly((), _patterns(model))[1])]
@@ -92,10 +94,10 @@ def plain_view(model: HookedSudokuTransformer, problems: Problems) -> View:
 
 def own_naked_singles(model: HookedSudokuTransformer, problems: Problems) -> Problems | None:
     """Return Hidden Singles as the Naked Singles that the model was trained on, if it was."""
-    condition = condition_of(model)
-    if problems.format != HIDDEN_SINGLE or not condition.has_subtasks:
+    if problems.format != HIDDEN_SINGLE or not has_condition(model):
         return None
-    return as_own_naked_singles(condition, problems)
+    condition = condition_of(model)
+    return as_own_naked_singles(condition, problems) if condition.has_subtasks else None
 
 
 def patched_view(model: HookedSudokuTransformer, problems: Problems, sites: Sequence[Site]) -> View:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -13,7 +14,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from sudoku_interp.engine import statistics
-from sudoku_interp.engine.interventions import Mean, Zero, on_other_puzzles
+from sudoku_interp.engine.interventions import Mean, Resample, Zero
 from sudoku_interp.engine.measure import Item, measure
 from sudoku_interp.engine.metrics import logit_difference
 from sudoku_interp.engine.result import Result
@@ -21,13 +22,13 @@ from sudoku_interp.engine.runner import Run
 from sudoku_interp.engine.sites import Site, make_sites
 from sudoku_interp.errors import InputError, check_choice, listed
 from sudoku_interp.model.devices import send
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.record import held_out_digits
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS, SIZE
-from sudoku_interp.sudoku.puzzles import Puzzles, puzzle_ids
+from sudoku_interp.sudoku.puzzles import puzzle_ids
 from sudoku_interp.tasks.batch import AnyProblems, Problems
-from sudoku_interp.tasks.generate import make_rng
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.vocabulary import NO
 
@@ -95,12 +96,12 @@ def digit_rotation(
     another puzzle at a random rotation. So neither keeps the identity of the candidate digit.
     """
     check_model(model)
-    base, rng, ablations = Problems.of(problems), make_rng(seed), listed(ablations)
+    base, ablations = Problems.of(problems), listed(ablations)
     for ablation in ablations:
         check_choice("ablation", ablation, ABLATIONS)
     puzzles = puzzle_ids(base.grids)
-    if "resample" in ablations and len(base) < 2:
-        raise InputError("resample ablation needs at least two problems; or pick 'zero' or 'mean'.")
+    if "resample" in ablations and len(np.unique(puzzles)) < 2:
+        raise InputError("resample ablation needs at least two puzzles; or pick 'zero' or 'mean'.")
 
     rotated = Problems.of([base.with_digit(digit) for digit in DIGITS])
     verdicts, pairs = (
@@ -109,36 +110,27 @@ def digit_rotation(
     )
     if not pairs.tokens_with(role)[:, : verdicts[-1]].any():
         raise InputError(f"no token before the last answer has the role {role!r}.")
-    others = _other_problems(puzzles, rng) + len(base) * rng.integers(SIZE, size=len(rotated))
     layers, heads = range(model.cfg.n_layers), range(model.cfg.n_heads)
-    # A bare site is patched from the donor.
     ablate: dict[str, Callable[[Site], Item]] = {
         "zero": Zero,
         "mean": Mean,
-        "resample": lambda site: site,
+        "resample": partial(Resample, seed=seed),
     }
     groups = [(ablate[name](site),) for name in ablations for site in make_sites(model, role, "z")]
     read = np.tile(verdicts - 1, (len(rotated), 1))
-    marks = measure(model, pairs.with_donor(rotated[others]), groups, _mark, read=read)
+    marks = measure(model, pairs, groups, _mark, read=read)
     correct, margin = marks.transpose(2, 0, 1).reshape(2, -1, SIZE, len(base))
     shape = (len(ablations), len(layers), len(heads), SIZE, len(base))
     return RotationResult(
         ablations=ablations,
         role=role,
-        held_out_digits=list(condition_of(model).split.held_out_digits),
+        held_out_digits=held_out_digits(model),
         correct=correct[0] > 0,
         margin=margin[0],
         ablated_correct=correct[1:].reshape(shape) > 0,
         ablated_margin=margin[1:].reshape(shape),
         puzzles=puzzles,
     )
-
-
-def _other_problems(puzzles: Puzzles, rng: np.random.Generator) -> np.ndarray:
-    """Return another problem for each one at each rotation: on another puzzle, if there is one."""
-    groups = puzzles if len(np.unique(puzzles)) > 1 else np.arange(len(puzzles))
-    own = np.tile(groups, SIZE)
-    return on_other_puzzles(own, groups, rng) if len(groups) > 1 else own
 
 
 def _mark(

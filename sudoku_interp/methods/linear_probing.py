@@ -20,6 +20,7 @@ from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import N_CELLS, SIZE
+from sudoku_interp.sudoku.puzzles import require_fresh
 from sudoku_interp.tasks import roles
 from sudoku_interp.tasks.batch import AnyProblems, Problems
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
@@ -144,7 +145,8 @@ def linear_probe(
 
     `target` is "candidate", "blocked", or your own function from problems to their labels.
     The token is the read-out, unless `role` names a word or "queried_cell". Twins are read at their
-    own lines, and other problems at the first. "blocked" leaves out filled cells.
+    own lines, and other problems at the first. "blocked" leaves out filled cells. The tests need
+    puzzles of their own.
     """
     check_model(model)
     if not callable(target):
@@ -152,6 +154,9 @@ def linear_probe(
     name = target if isinstance(target, str) else getattr(target, "__name__", "labels")
     if not isinstance(tests, Mapping) or not tests:
         raise InputError('tests must name at least one set, as {"held out": twins}.')
+    grids = Subjects.of(train).pairs.grids
+    for test, given in tests.items():
+        require_fresh(grids, Subjects.of(given).pairs.grids, ("train", f"the test {test!r}"))
     known = _sample(model, train, target, role)
     asked = [_sample(model, test, target, role) for test in tests.values()]
     if len(np.unique(known.labels)) < 2:
@@ -162,7 +167,7 @@ def linear_probe(
                 f"{test!r} has {'candidates' if target == 'candidate' else 'labels'} "
                 f"{unseen}, which no training problem has."
             )
-    arbitrary = make_rng(seed).choice(known.labels, N_CELLS * SIZE)
+    arbitrary = make_rng(seed).choice(np.sort(known.labels), N_CELLS * SIZE)
 
     def scores(labels: Labels, truths: list[Labels]) -> Float[np.ndarray, "test point"]:
         by_point = [

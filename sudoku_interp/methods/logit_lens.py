@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from sudoku_interp.engine import statistics
-from sudoku_interp.engine.metrics import logit_difference
+from sudoku_interp.engine.metrics import default_metric
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import hook_name
@@ -61,7 +61,7 @@ def at_each_point(run: Run, role: str | None = None) -> Float[Tensor, "batch poi
 
 def require_the_output(method: str, found: Float[Tensor, "batch"], run: Run) -> None:
     """Refuse a result that does not add up to what the model itself says."""
-    output = logit_difference(run.logits)[:, 0]
+    output = default_metric(run.logits, run.pairs)[:, 0]
     tolerance = max(1e-3, 16 * torch.finfo(output.dtype).eps) * (1 + run.logits.abs().max())
     if not ((found - output).abs() <= tolerance).all():
         raise InputError(
@@ -75,14 +75,15 @@ def logit_lens(
 ) -> LensResult:
     """Return no minus yes at the read-out, had the model stopped after each attention and MLP.
 
-    For twins it is the twin difference. The last point is the model's own output.
+    For twins it is the twin difference, and for minimal pairs their token difference. The last
+    point is the model's own output.
     """
     check_model(model)
     subjects, points = Subjects.of(problems, line), stream_points(model)
 
     def work(at: slice) -> list[Tensor]:
         run = Run(model, subjects.pairs[at], points.values())
-        values = logit_difference(model.unembed(model.ln_final(at_each_point(run))))
+        values = default_metric(model.unembed(model.ln_final(at_each_point(run))), run.pairs)
         require_the_output("the logit lens", values[:, -1], run)
         return [values]
 

@@ -21,13 +21,16 @@ from sudoku_interp.engine.sites import hook_name, make_sites
 from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.methods.attention_patterns import attention_patterns
 from sudoku_interp.methods.cross_task_patching import naked_twins
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.record import condition_of
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import DIGITS
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
 from sudoku_interp.tasks.generate import Seed, make_rng
 from sudoku_interp.tasks.subjects import blocked_minus_free, both_twins
 from sudoku_interp.tasks.twins import Twins, check_twins
+
+_RANDOM_MODELS = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,9 +41,8 @@ class ComparisonResult(Result):
     #: The heads of each model, and the indices into them of each matched pair.
     heads: list[list[str]]
     matches: Int[np.ndarray, "2 pair"]
-    #: Linear CKA between any two heads' outputs, and the same with the problems shuffled.
+    #: Linear CKA between any two heads' outputs.
     similarity: Float[np.ndarray, "first second"]
-    shuffled: Float[np.ndarray, "first second"]
     #: The kinds of problem, such as "Hidden Single, digit 4", and the roles that are attended to.
     groups: list[str]
     roles: list[str]
@@ -49,6 +51,10 @@ class ComparisonResult(Result):
     effect: Float[np.ndarray, "2 pair"]
     #: Each model's twin difference in each kind of problem.
     twin_difference: Float[np.ndarray, "2 group"]
+    #: How alike either head is to its best match among models with random weights, at most.
+    control: Float[np.ndarray, "pair"] | None = None
+    #: Files of result format 2 have no control, but the similarity with the problems shuffled.
+    shuffled: Float[np.ndarray, "first second"] | None = None
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each pair of heads, with the place where their attention differs most.
@@ -63,7 +69,7 @@ class ComparisonResult(Result):
                 "first": np.array(self.heads[0])[self.matches[0]],
                 "second": np.array(self.heads[1])[self.matches[1]],
                 "similarity": self.similarity[*self.matches],
-                "shuffled": self.shuffled[*self.matches],
+                "control": np.nan if self.control is None else self.control,
                 "first_effect": self.effect[0],
                 "second_effect": self.effect[1],
                 "differs_in": np.array(self.groups)[group],
@@ -105,7 +111,15 @@ class ComparisonResult(Result):
         return style.whole(figure)
 
 
-def _outputs(model: HookedSudokuTransformer, twins: Twins) -> Float[np.ndarray, "n head d_head"]:
+def _outputs(
+    model: HookedSudokuTransformer, sets: list[Twins]
+) -> Float[np.ndarray, "n head d_head"]:
+    return np.concatenate([_outputs_in_task(model, twins) for twins in sets])
+
+
+def _outputs_in_task(
+    model: HookedSudokuTransformer, twins: Twins
+) -> Float[np.ndarray, "n head d_head"]:
     pairs, hooks = both_twins(twins), [hook_name("z", n) for n in range(model.cfg.n_layers)]
 
     def work(at: slice) -> list[Tensor]:
@@ -144,12 +158,15 @@ def compare_models(
     """Match the two models' heads one to one, and return where each pair differs.
 
     Heads match if their outputs at the read-out vary alike over the same problems, whatever their
-    layer or number. The control shuffles one model's problems. The twins, six or more, take the six
-    digits in turn, and are also run as Naked Singles if both models were trained on those.
+    layer or number. Even untrained heads are alike, since they read the same tokens. So the control
+    is the best match that either head finds in models with random weights, and only a similarity
+    above it shows something that both have learned. The twins, six or more, take the six digits in
+    turn, and are also run as Naked Singles if both models were trained on those.
     """
     models = model, other
     if check_twins(twins).blocked.format != HIDDEN_SINGLE or len(twins) < len(DIGITS):
         raise InputError("comparing models needs six or more Hidden Single twins.")
+    twins = twins[twins.order]
     turns = np.fromiter(cycle(DIGITS), int, len(twins)) - twins.blocked.digits
     twins = Twins(twins.blocked.rotate(turns), twins.free.rotate(turns), twins.line)
     tasks = {"Hidden Single": [twins, twins]}
@@ -157,9 +174,15 @@ def compare_models(
         tasks["Naked Single"] = [naked_twins(each, twins) for each in models]
     sides = [(each, [own[i] for own in tasks.values()]) for i, each in enumerate(models)]
 
-    first, second = (np.concatenate([_outputs(m, own) for own in sets]) for m, sets in sides)
+    first, second = (_outputs(*side) for side in sides)
     similarity = _alignment(first, second)
     matches = np.array(linear_sum_assignment(similarity, maximize=True))
+    seeds = make_rng(seed).integers(2**32, size=_RANDOM_MODELS).tolist()
+    by_chance = [
+        _alignment(outputs, _outputs(m._untrained(each), sets)).max(axis=1)[matched]
+        for outputs, matched, (m, sets) in zip((first, second), matches, sides[::-1], strict=True)
+        for each in seeds
+    ]
     looks = [[_attention(m, own) for own in sets] for m, sets in sides]
     roles = list(dict.fromkeys(role for side in looks for task in side for role in task))
     attention, effects, differences, heads = [], [], [], []
@@ -182,7 +205,7 @@ def compare_models(
         heads=heads,
         matches=matches,
         similarity=similarity,
-        shuffled=_alignment(first, make_rng(seed).permutation(second)),
+        control=np.max(by_chance, axis=0),
         groups=[f"{task}, digit {digit}" for task in tasks for digit in DIGITS],
         roles=roles,
         attention=np.array(attention),

@@ -34,7 +34,7 @@ class PatchResult(Result):
     gap: Float[np.ndarray, "direction n"]
     #: The metric with a patch, minus the recipient's.
     effect: Float[np.ndarray, "direction patch n"]
-    #: For twins, how much of the patched twin difference follows the donor's grid.
+    #: For twins, the part of the effect for which the patch carried the answer itself.
     leakage: Float[np.ndarray, "direction patch n"] | None
     puzzles: statistics.Puzzles
     #: Which tokens had no counterpart, and what was done about them.
@@ -72,7 +72,7 @@ class PatchResult(Result):
             rows.append({"site": " + ".join(names), **(fields if len(group) == 1 else {})})
         labels = pd.DataFrame(rows)
         labels = labels.astype({n: "Int64" for n in ("layer", "head", "neuron") if n in labels})
-        least = statistics.MIN_GAP if self.metric.endswith(" difference") else 0.0
+        least = statistics.least_gap(self.metric)
         frames = []
         for index, direction in enumerate(self.directions):
             effect, gap = self.effect[index], self.gap[index]

@@ -154,7 +154,7 @@ def _sweep(
         senders=[sender.fields() for sender, _ in edges],
         receivers=[receiver.fields() for _, receiver in edges],
         method={None: "exact", 1: "attribution"}.get(steps, f"integrated gradients, {steps} steps"),
-        metric=metric_name(metric),
+        metric=metric_name(metric, pairs),
         recipient=values[0],
         donor=values[1],
         effect=values[2:],

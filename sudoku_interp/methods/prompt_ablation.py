@@ -16,8 +16,10 @@ from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError, check_int, listed
 from sudoku_interp.methods.attention_knockout import Knockout
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.devices import send
+from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.record import held_out_digits, require_seen
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS, SIZE
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
@@ -63,6 +65,7 @@ def in_context(
     """Return the twin difference. Moved early, the opening words share the position of `<SOS>`."""
     if twins.blocked.format != HIDDEN_SINGLE:
         raise InputError("these twins must be Hidden Singles; their other forms are made here.")
+    require_seen(model, HIDDEN_SINGLE)
     both = both_twins(twins)
     tokens = both.tokens()
     opening = np.arange(_OPENING) + N_CELLS + 1
@@ -72,9 +75,8 @@ def in_context(
         tokens[:, opening] = PAD
     order, ids = np.arange(len(HIDDEN_SINGLE)), None
     if place == "early":
-        ids = model.positions.ids(1, len(order), model.device)[
-            :, (order - _OPENING).clip(min=0).tolist()
-        ]
+        ids = model.position_ids(send(tokens, model.device))
+        ids = ids[:, (order - _OPENING).clip(min=0).tolist()]
     pairs = Pairs.from_tokens(tokens, tokens, both.readout.tolist(), {"opening": opening.tolist()})
     masks = tuple(Knockout(Site("attn_scores", n), "opening") for n in range(model.cfg.n_layers))
     values = measure(model, pairs, [masks] * (words == "masked"), by_metric(None), ids=ids)
@@ -100,7 +102,7 @@ def cross_contexts(
     ]
     return ContextResult(
         digits=chosen,
-        held_out_digits=list(condition_of(model).split.held_out_digits),
+        held_out_digits=held_out_digits(model),
         places=list(PLACES),
         words=list(WORDS),
         twin_difference=np.reshape(values, (len(chosen), len(PLACES), len(WORDS), -1)),

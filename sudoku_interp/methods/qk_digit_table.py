@@ -17,8 +17,9 @@ from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import hook_name
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import require_unchanged
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.record import held_out_digits
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import DIGITS, SIZE
 from sudoku_interp.tasks.pairs import Pairs
@@ -79,7 +80,7 @@ def match_digits(model: HookedSudokuTransformer, twins: Twins) -> MatchResult:
 
     sums = in_batches(model, len(check_twins(twins)), work, summed=True)
     table, shares = (as_numpy(total) / len(twins) for total in sums)
-    held_out = list(condition_of(model).split.held_out_digits)
+    held_out = held_out_digits(model)
     return MatchResult(table / model.cfg.d_head**0.5, shares, held_out)
 
 

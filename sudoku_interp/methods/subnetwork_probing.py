@@ -20,6 +20,7 @@ from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import changing, check_model
 from sudoku_interp.model.quick_pass import Start, quick_pass
 from sudoku_interp.sudoku.geometry import SIZE
+from sudoku_interp.sudoku.puzzles import require_fresh
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.generate import Seed, make_rng
 from sudoku_interp.tasks.pairs import Pairs
@@ -75,14 +76,15 @@ class _Masked:
         both = np.concatenate([rows, rows + len(self.twins)])
         run, donors = Run(self.model, self.pairs[both]), Pairs(self.donors[rows], self.donors[rows])
         last = np.full((len(rows), 1), run.length - 1)
-        theirs = Run(self.model, donors, read=last).quickly((), [s.hook for s in self.outputs])[1]
+        lender = Run(self.model, donors, read=last, lends_to=self.pairs.grids[rows])
+        theirs = lender.quickly((), [site.hook for site in self.outputs])[1]
         theirs = {hook: torch.cat([value] * 2) for hook, value in theirs.items()}
         model, columns = self.model, send(run.columns, self.model.device)
         groups = send(self.groups[both, : run.length], model.device)
         each, start = torch.arange(len(both), device=model.device)[:, None], None
         if run.packs:
             first = model.blocks[0]
-            resid = model(run.tokens, stop_at_layer=0)
+            resid = model(run.tokens, run.ids, stop_at_layer=0)
             start = Start(0, resid, *first.project(resid, fused=True))  # type: ignore[operator]
 
         def mix(site: Site, gates: Gates, own: Tensor) -> Tensor:
@@ -95,7 +97,7 @@ class _Masked:
         def difference(gates: Gates) -> Tensor:
             with changing(model, [(s.hook, partial(mix, s, gates)) for s in self.outputs]):
                 if start:
-                    logits = quick_pass(model, run.tokens, None, columns, start)
+                    logits = quick_pass(model, run.tokens, run.ids, columns, start)
                 else:
                     logits = run.forward()[0][:, columns]
             return torch.sub(*logit_difference(run.from_columns(logits))[:, 0].chunk(2))
@@ -191,7 +193,9 @@ def trace_circuit(
         or twins.blocked.format != fresh.blocked.format
     ):
         raise InputError("a circuit needs two sets of two twins or more, in one format.")
-    rng = make_rng(seed)
+    require_fresh(twins.blocked.grids, fresh.blocked.grids, ("twins", "fresh"))
+    rng, order = make_rng(seed), fresh.order
+    twins, fresh, as_given = twins[twins.order], fresh[order], order.argsort()
     chooser, judge = _Masked(model, twins, rng), _Masked(model, fresh, rng)
     if (whole := chooser.measure([chooser.possible]).mean()) < MIN_GAP:
         raise NoTwinsError(
@@ -207,7 +211,7 @@ def trace_circuit(
     for circuit, place in zip(without, places, strict=True):
         circuit[place] = False
     controls = [_like(kept, chooser.possible, rng) for _ in range(RANDOM_CIRCUITS)]
-    values = judge.measure([np.ones_like(kept), kept, ~kept, *without, *controls])
+    values = judge.measure([np.ones_like(kept), kept, ~kept, *without, *controls])[:, as_given]
     return CircuitResult(
         components=[site.fields() for site in sites],
         roles=chooser.roles,
@@ -218,5 +222,5 @@ def trace_circuit(
         random=values[3 + len(sites) :].mean(axis=1),
         carries=carried(model, fresh, sites, rng),
         edges=sources(model, fresh, judge.donors, sites, judge.roles, judge.groups),
-        puzzles=fresh.puzzles,
+        puzzles=fresh.puzzles[as_given],
     )

@@ -78,6 +78,7 @@ class SubspaceResult(Result):
         for index, test in enumerate(self.tests):
             at = self.test_of == index
             bounds = statistics.mean_interval(self.correct[:, at].astype(float), self.puzzles[at])
+            bounds = bounds.clip(0, 1)
             rows += [(test, name, *each) for name, each in zip(self.patches, bounds.T, strict=True)]
         return pd.DataFrame(rows, columns=["test", "patch", "accuracy", "low", "high"])
 

@@ -5,77 +5,72 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
-from transformer_lens import HookedRootModule
-from transformer_lens.hook_points import HookPoint
-from transformer_lens.tools.analysis.interchange import fit_das, random_basis
+from transformer_lens.tools.analysis.interchange import (
+    LearnedSubspace,
+    SubspaceInterchange,
+    random_basis,
+)
 
 from sudoku_interp.engine.measure import by_metric, measure
+from sudoku_interp.engine.metrics import logit_difference
 from sudoku_interp.engine.resuming import Resumable
+from sudoku_interp.engine.runner import as_numpy, in_batches
 from sudoku_interp.engine.sites import Site, vector_width
 from sudoku_interp.errors import InputError, check_float, check_int, check_type
 from sudoku_interp.methods.subspace_result import SubspaceResult
+from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model, measuring, own_modes
+from sudoku_interp.model.hooks import check_model, measuring
 from sudoku_interp.model.memory import pair_batches
+from sudoku_interp.model.modes import seeded
+from sudoku_interp.sudoku.puzzles import require_fresh
 from sudoku_interp.tasks.counterfactuals import Counterfactuals
-from sudoku_interp.tasks.vocabulary import NO, YES
 
 _BATCH = 64
-
-
-class _OneSite(HookedRootModule):
-    """What `fit_das` sees: a model whose input is a pair's number, and whose one hook is the site.
-
-    The recipients have the first numbers, and their donors the rest.
-    """
-
-    def __init__(self, model: HookedSudokuTransformer, train: Counterfactuals, site: Site) -> None:
-        super().__init__()
-        self.hook_site = HookPoint()
-        self.setup()
-        self.pairs = Resumable(model, train.pairs, site)
-        self.values = torch.cat([self.pairs.own, self.pairs.donor]).float()
-        # `fit_das` freezes the weights that it finds here.
-        self.weights = torch.nn.ParameterList(model.parameters())
-        self.eval()
-
-    def forward(self, numbers: Tensor) -> Float[Tensor, "batch 2"]:
-        values = self.hook_site(self.values[numbers.to(self.values.device)])
-        if numbers[0] >= len(self.pairs.own):
-            return values.new_zeros(len(values), 2)
-        logits = self.pairs.logits(numbers.numpy(), values.to(self.pairs.own.dtype))
-        return torch.stack([logits[:, NO], logits[:, YES]], dim=1).float()
 
 
 def _fit(
     model: HookedSudokuTransformer,
     train: Counterfactuals,
     site: Site,
-    **settings: float,
+    rank: int,
+    epochs: int,
+    rate: float,
+    seed: int,
 ) -> tuple[Float[np.ndarray, "rank width"], Float[np.ndarray, "n width"], list[float]]:
     """Return the subspace, the donors' activations at the last token, and each epoch's loss."""
+    order, rng, n = train.pairs.order, np.random.default_rng(seed), len(train)
     with measuring(model):
-        one, numbers = _OneSite(model, train, site), torch.arange(len(train), device="cpu")
-        tokens = torch.arange(one.values.shape[1], device="cpu").expand(len(train), -1)
-        with own_modes(model.device, grad=True):
-            found = fit_das(
-                one,
-                "hook_site",
-                numbers,
-                numbers + len(train),
-                torch.as_tensor(train.answers, device="cpu").long(),
-                one,
-                base_positions=tokens,
-                source_positions=tokens,
-                batch_size=_BATCH,
-                micro_batch_size=min(_BATCH, pair_batches(model, len(train), cost=2)[0].stop),
-                **settings,  # type: ignore[arg-type]
-            )
-        # The basis is computed when it is read, so the caller's autocast must not be in force yet.
-        basis, donors = found.basis.detach().T, one.values[len(train) :, -1]
-    return basis.cpu().numpy(), donors.cpu().numpy(), list(found.losses)
+        pairs, size = Resumable(model, train.pairs, site), pair_batches(model, n, cost=4)[0].stop
+        with seeded(seed):
+            subspace = LearnedSubspace(vector_width(model, site, "a subspace lies"), rank)
+        weights, swap = list(subspace.to(model.device).parameters()), SubspaceInterchange(subspace)
+        optimiser, losses = torch.optim.Adam(weights, rate), []
+
+        def learn_from(some: np.ndarray, of: int) -> Tensor:
+            own, donor = pairs.values(some)
+            with torch.enable_grad():
+                logits = pairs.logits(some, swap(own.float(), donor.float()).to(own.dtype))
+                toward_no = logit_difference(logits.float())
+                is_no = send(~train.answers[some], model.device).float()
+                loss = F.binary_cross_entropy_with_logits(toward_no, is_no, reduction="sum")
+                (loss / of).backward(inputs=weights)
+            return loss.detach()
+
+        for _ in range(epochs):
+            parts = []
+            for batch in np.split(order[rng.permutation(n)], range(_BATCH, n, _BATCH)):
+                optimiser.zero_grad()
+                for some in np.split(batch, range(size, len(batch), size)):
+                    parts.append(learn_from(some, len(batch)))
+                optimiser.step()
+            losses.append(float(torch.stack(parts).sum()) / n)
+        basis = subspace.basis.T.cpu().numpy()
+    (donors,) = in_batches(model, n, lambda at: [pairs.values(np.arange(n)[at])[1][:, -1]], cost=2)
+    return basis, as_numpy(donors), losses
 
 
 def _correct(
@@ -100,11 +95,11 @@ def find_subspace(
 ) -> SubspaceResult:
     """Return the subspace of `site` that, taken from a donor, best gives `train`'s new answers.
 
-    `make_counterfactuals` makes `train` and `tests`, and the tests may be of another task. The site
-    is a stream, an MLP or one head. If its role has several tokens, as "text" does, the same
-    subspace is swapped at each. The search is TransformerLens's `fit_das`. The controls are a
-    random subspace of the same rank, the whole site, no patch, and the same search in a model with
-    random weights, which doubles the time.
+    `make_counterfactuals` makes `train` and `tests`. The tests need puzzles of their own, and may
+    be of another task. The site is a stream, an MLP or one head. If its role has several tokens, as
+    "text" does, the same subspace is swapped at each. Adam trains TransformerLens's
+    `LearnedSubspace`. The controls are a random subspace of the same rank, the whole site, no
+    patch, and the same search in a model with random weights, which doubles the time.
     """
     check_model(model)
     check_type("site", site, Site)
@@ -116,22 +111,20 @@ def find_subspace(
         if each.variable != train.variable:
             raise InputError(f"train is about {train.variable!r}, but a test {each.variable!r}.")
         each.pairs.check_role(site.role)
+    for name, test in tests.items():
+        require_fresh(train.pairs.grids, test.pairs.grids, ("train", f"the test {name!r}"))
     width = vector_width(model, site, "a subspace lies")
     check_float("the learning rate", learning_rate, 0)
-    settings = {
-        "rank": check_int("rank", rank, 1, width),
-        "epochs": check_int("epochs", epochs, 1),
-        "seed": check_int("the seed", seed, 0),
-        "lr": learning_rate,
-    }
-    basis, donors, losses = _fit(model, train, site, **settings)
+    rank, seed = check_int("rank", rank, 1, width), check_int("the seed", seed, 0)
+    settings = rank, check_int("epochs", epochs, 1), float(learning_rate), seed
+    basis, donors, losses = _fit(model, train, site, *settings)
     bases = [basis, random_basis(width, rank, seed + 1).T]
     sites = [*(replace(site, subspace=each) for each in bases), site]
     correct = [_correct(model, test, sites) for test in tests.values()]
     patches = ["learned subspace", "random subspace", "whole site", "no patch"]
     if random_weights:
         untrained = model._untrained(seed)
-        own = [replace(site, subspace=_fit(untrained, train, site, **settings)[0])]
+        own = [replace(site, subspace=_fit(untrained, train, site, *settings)[0])]
         more = [_correct(untrained, test, own)[:1] for test in tests.values()]
         correct = [np.concatenate(both) for both in zip(correct, more, strict=True)]
         patches.append("random weights")

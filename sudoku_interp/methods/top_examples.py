@@ -15,7 +15,7 @@ from sudoku_interp.errors import InputError, check_int, check_type
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.plotting import style
 from sudoku_interp.plotting.board import add_legend, draw_board
-from sudoku_interp.sudoku.geometry import N_CELLS, cell_at
+from sudoku_interp.sudoku.geometry import COLUMN_OF, N_CELLS, ROW_OF
 from sudoku_interp.tasks import roles
 from sudoku_interp.tasks.batch import AnyProblems, Problems
 from sudoku_interp.tasks.generate import Seed, make_rng
@@ -38,9 +38,16 @@ class ExampleResult(Result):
     digits: Int[np.ndarray, "example"]
     answers: Bool[np.ndarray, "example"]
 
+    @property
+    def _never_active(self) -> str:
+        return "" if len(self.indices) else f"{self.site} is never active in these problems."
+
+    def __repr__(self) -> str:
+        return self._never_active or super().__repr__()
+
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each example, with the question that it asks at its read-out."""
-        rows, columns = zip(*map(cell_at, self.cell_roles.argmin(axis=1).tolist()), strict=True)
+        queried = self.cell_roles.argmin(axis=1)
         return pd.DataFrame(
             {
                 "example": np.repeat(["top", "random"], len(self.indices) // 2),
@@ -48,14 +55,19 @@ class ExampleResult(Result):
                 "activation": np.nanmax(self.values, axis=1),
                 "token": self.tokens,
                 "digit": self.digits,
-                "row": rows,
-                "column": columns,
+                "row": ROW_OF[queried] + 1,
+                "column": COLUMN_OF[queried] + 1,
                 "answer": np.where(self.answers, "yes", "no"),
             }
         )
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
         """Draw each example's board. It is shaded by the activation if the site is at cells."""
+        if self._never_active:
+            axes = style.one_panel(6, 0.6, ax)
+            axes.text(0.5, 0.5, self._never_active, ha="center", va="center", parse_math=False)
+            axes.set_axis_off()
+            return style.whole(axes)
         frame, count = self.to_frame(), len(self.indices) // 2
         figure = style.new_figure(max(4.5, 0.6 + 1.8 * count), 5.2, ax)
         grid = figure.subplots(2, count, squeeze=False)
@@ -87,7 +99,8 @@ def top_examples(
     """Return the `n` problems in which a neuron, a feature or a direction is most active.
 
     A problem counts by its most active token of the site's role. Twins are read at their own lines,
-    and other problems at the first. `n` random problems come with them, as a control.
+    and other problems at the first. One in which it is off is no example. As many random
+    problems come with them, as a control.
     """
     check_type("site", site, Site)
     pairs = Subjects.of(problems).pairs
@@ -98,18 +111,23 @@ def top_examples(
     found = activations(model, pairs, site).cpu().float().numpy().reshape(len(pairs), -1)
     values = np.full(where.shape, np.nan, dtype=np.float32)
     values[where] = found[np.arange(found.shape[1]) < where.sum(axis=1, keepdims=True)]
-    present = np.flatnonzero(where.any(axis=1))
-    n = min(check_int("n", n, 1), len(present))
-    best = present[np.argsort(-np.nanmax(values[present], axis=1), kind="stable")[:n]]
+    order = pairs.order
+    present = order[where[order].any(axis=1)]
+    peaks = np.nanmax(values[present], axis=1)
+    # A feature, or a neuron after its ReLU, is off at zero.
+    can_be_off = site.feature is not None or (site.kind == "post" and site.neuron is not None)
+    active = int((peaks > 0).sum()) if can_be_off else len(present)
+    n = min(check_int("n", n, 1), active)
+    best = present[np.argsort(-peaks, kind="stable")[:n]]
     chosen = np.concatenate([best, make_rng(seed).choice(present, n, replace=False)])
-    some, names = pairs[chosen], (*roles.PLACES, *pairs.recipient.format.roles)
+    some, names = pairs.recipient[chosen], (*roles.PLACES, *pairs.recipient.format.roles)
     return ExampleResult(
         site=str(site),
         indices=chosen,
         tokens=[names[at] for at in np.nanargmax(values[chosen], axis=1)],
         values=values[chosen],
-        grids=some.recipient.grids,
-        cell_roles=roles.cell_roles(some.recipient, some.line),
-        digits=some.recipient.digits,
-        answers=some.answers,
+        grids=some.grids,
+        cell_roles=roles.cell_roles(some, pairs.line[chosen]),
+        digits=some.digits,
+        answers=pairs.answers[chosen],
     )

@@ -42,6 +42,11 @@ class Block(nn.Module):
         self.hook_mlp_out = HookPoint()
         self.hook_resid_post = HookPoint()
         self.dropout = Dropout(cfg)
+        if cfg.norm == "post":
+            # TransformerLens's direct paths and edges take the stream for a plain sum. These tell
+            # them that a norm follows the heads, so that they refuse.
+            self.submodules = dict.fromkeys(("attn", "ln1"))
+            self.hook_aliases = {"hook_attn_out": "ln1.hook_out"}
 
     def project(
         self, resid: Stream, parts: tuple[Part, ...] = PARTS, fused: bool = False

@@ -10,6 +10,7 @@ from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice
 
 from sudoku_interp.errors import InputError
+from sudoku_interp.model.layers import LayerNorm
 
 Stack = Float[Tensor, "component *batch_and_pos d_model"]
 #: A stack of components, their labels, and the first norm that they pass through.
@@ -28,11 +29,23 @@ class SudokuCache(ActivationCache):
     def logit_attrs(self, residual_stack: Stack, *args: Any, **kwargs: Any) -> Any:
         """Return each component's direct effect on the logits, as in TransformerLens.
 
-        The stack must come from a decomposition, such as `decompose_resid`. Under post-norm, a
-        raw activation such as `cache["mlp_out", 2]` has not passed through the later norms, so its
-        result is not its effect. The effects leave out `b_U`. For a model loaded with
-        `fold_ln=False`, they also leave out the final norm's shift, `ln_final.b @ W_U`.
+        The effects leave out `b_U`. Under post-norm the stack must have passed through every later
+        norm, as those of `decompose_resid` and `stack_head_results` have.
         """
+        if isinstance(norm := self.model.ln_final, LayerNorm) and norm.b.any():
+            raise InputError(
+                "this model's final norm has a shift, which belongs to no component, so these "
+                "effects and b_U would not add up to the logits. Load the model with fold_ln=True, "
+                "or use logit_attribution."
+            )
+        if self.model.cfg.norm == "post" and not _has_passed(
+            self.model.blocks[-1].ln2, residual_stack
+        ):
+            raise InputError(
+                "this stack has not passed through the later norms, which rescale it under "
+                "post-norm. Take it from decompose_resid, stack_head_results or "
+                "get_full_resid_decomposition, at the last layer."
+            )
         return super().logit_attrs(residual_stack, *args, **kwargs)
 
     def _get_cached_ln_scale(
@@ -259,6 +272,16 @@ class PostNormCache(SudokuCache):
         if onto is not None:
             stack = stack @ onto.to(stack)
         return (stack, labels) if return_labels else stack
+
+
+@torch.no_grad()
+def _has_passed(norm: LayerNorm, stack: Stack) -> bool:
+    """A norm's output has a mean of zero before its scale, with its shift or without."""
+    scale, shift = (weight.to(stack.device, torch.float32) for weight in (norm.w, norm.b))
+    unscaled = (stack / scale).nan_to_num(0, 0, 0)
+    totals, of_shift = unscaled.sum(dim=-1), (shift / scale).nan_to_num(0, 0, 0).sum()
+    tolerance = max(1e-3, 4 * torch.finfo(stack.dtype).eps) * unscaled.norm(dim=-1).max()
+    return bool((torch.minimum(totals.abs(), (totals - of_shift).abs()) <= tolerance).all())
 
 
 def _as_slice(value: Any) -> Slice:

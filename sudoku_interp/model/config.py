@@ -55,7 +55,7 @@ class SudokuConfig(TransformerLensConfig):
     #: A key of `positions.SCHEMES`.
     positions: str = "sinusoidal"
     alibi_scale: float = 1.0
-    #: Sorted random labels are drawn from this many, and in eval mode by this seed.
+    #: Sorted random labels are drawn from this many: in eval mode, by this seed and the puzzle.
     srl_labels: int = 100
     srl_seed: int = 0
     #: Whether a numeral after the word "digit" is embedded by `embed.W_candidate`.
@@ -100,6 +100,7 @@ class SudokuConfig(TransformerLensConfig):
                 f"the limit is {MOST_WEIGHTS:,}."
             )
         check_int("srl_labels", self.srl_labels, MAX_TEXT, _MOST_LABELS)
+        check_int("srl_seed", self.srl_seed, 0, 2**63 - 1)
         check_choice("norm", self.norm, ("pre", "post"))
         check_choice("act_fn", self.act_fn, ("relu",))
         for name in ("question_supplied", "grid_sees_prompt"):

@@ -1,5 +1,7 @@
 """Choosing a device."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -30,8 +32,13 @@ def resolve_device(device: Device = None) -> torch.device:
         raise InputError(f"unknown device {device!r}. Use cpu, cuda or cuda:N.") from None
     if chosen.type == "cpu":
         return chosen
-    module = getattr(torch, chosen.type, None)
+    module: Any = getattr(torch, chosen.type, None)
     count = module.device_count() if module and hasattr(module, "device_count") else 0
+    if count and hasattr(module, "is_available") and not module.is_available():
+        raise InputError(
+            f"device {str(chosen)!r} is not available: torch {torch.__version__} finds it but "
+            "cannot start it, most often because its driver is too old. Update that, or use cpu."
+        )
     if (chosen.index or 0) >= count:
         raise InputError(
             f"device {str(chosen)!r} is not available: torch {torch.__version__} finds {count} "

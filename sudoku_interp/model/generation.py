@@ -28,7 +28,7 @@ _WRITING, _READING = 256, 64
 
 
 def generate(
-    model: Network, problems: Problems, ids: PositionIds | None = None, steps: Iterable[Steps] = ()
+    model: Network, problems: Problems, steps: Steps | None = None
 ) -> Int[np.ndarray, "n max_text"]:
     """Return each problem's text as the model completes it, with `<PAD>` after the first `<EOS>`.
 
@@ -36,46 +36,44 @@ def generate(
     written yet. So a position means to a hook what it means in `to_tokens`.
     """
     with measuring(model, "generation"):
-        steps = list(steps)
-        is_plain = bool(steps) or what_is_changed(model) is not None
+        is_plain = steps is not None or what_is_changed(model) is not None
         parts = [
-            _complete(model, problems, at, ids, steps if is_plain else None)
+            _complete(model, problems, at, steps, is_plain)
             for at in reply_batches(model, len(problems), _READING if is_plain else _WRITING)
         ]
         return torch.cat(parts).cpu().numpy()
 
 
-def generate_answers_first(
-    model: Network, problems: Problems, ids: PositionIds | None = None
-) -> Int[np.ndarray, "n max_text"]:
+def generate_answers_first(model: Network, problems: Problems) -> Int[np.ndarray, "n max_text"]:
     """Return what `generate` does, sooner if the model goes wrong only at its yeses and noes.
 
     Each step supplies the right words up to the next answer, and checks that the model would have
     written them. A reply for which it would not is then written word by word.
     """
     if what_is_changed(model):
-        return generate(model, problems, ids)
+        return generate(model, problems)
     with measuring(model, "generation"):
         batches = reply_batches(model, len(problems), _READING)
-        parts = zip(*(_answer(model, problems, at, ids) for at in batches), strict=True)
+        parts = zip(*(_answer(model, problems[at]) for at in batches), strict=True)
         texts, agrees = (torch.cat(part).cpu().numpy() for part in parts)
     if len(rest := np.flatnonzero(~agrees)):
-        texts[rest] = generate(model, problems[rest], None if ids is None else ids[rest])
+        texts[rest] = generate(model, problems[rest])
     return texts
 
 
 def _answer(
-    model: Network, problems: Problems, at: slice, ids: PositionIds | None
+    model: Network, problems: Problems
 ) -> tuple[Int[Tensor, "n max_text"], Bool[Tensor, "n"]]:
     """Return the right texts with the model's own answers, and where that is its greedy reply."""
     form, seen = problems.format, 0
-    tokens = torch.as_tensor(problems[at].tokens_for(model.cfg.new_words), device=model.device)
+    tokens = torch.as_tensor(problems.tokens_for(model.cfg.new_words), device=model.device)
     grid, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:].clone()
     written = torch.as_tensor(form.written(model.cfg.question_supplied), device=model.device)
-    cache = _cache_of_cells(model, grid, text[:, : _to_write(model, form)[0]], ids, at)
+    drawn = model.drawn_ids(grid, len(form))
+    cache = _cache_of_cells(model, grid, text[:, : _to_write(model, form)[0]], drawn)
     agrees = torch.ones_like(text[:, 0], dtype=torch.bool)
     for end in [*np.flatnonzero(form.verdicts).tolist(), len(form) - 1]:
-        logits, cache = cache.extend(text[:, seen:end], _ids(model, ids, at, len(text), end))
+        logits, cache = cache.extend(text[:, seen:end], _ids(model, drawn, len(text), end))
         words = _likeliest(logits)
         if form.verdicts[end]:
             text[:, end] = words[:, -1]
@@ -87,9 +85,7 @@ def _answer(
     return F.pad(text, (0, MAX_TEXT - len(form)), value=PAD), agrees
 
 
-def writes_correctly(
-    model: Network, problems: Problems, ids: PositionIds | None
-) -> Bool[np.ndarray, "n"]:
+def writes_correctly(model: Network, problems: Problems) -> Bool[np.ndarray, "n"]:
     """Return whether greedy generation would give each correct text.
 
     Where no token sees a later one, that takes one pass: the likeliest token after every correct
@@ -97,14 +93,15 @@ def writes_correctly(
     """
     right = problems.tokens_for(model.cfg.new_words)
     if what_is_changed(model):
-        return (
-            generate(model, problems, ids)[:, : len(problems.format)] == right[:, N_CELLS:]
-        ).all(axis=1)
+        return (generate(model, problems)[:, : len(problems.format)] == right[:, N_CELLS:]).all(
+            axis=1
+        )
     with measuring(model, "generation"):
         written, found = torch.as_tensor(_to_write(model, problems.format), device=model.device), []
         for at in reply_batches(model, len(problems), _READING):
             grid, text = torch.as_tensor(right[at], device=model.device).tensor_split([N_CELLS], 1)
-            given = _ids(model, ids, at, len(text), text.shape[1] - 1)
+            drawn = model.drawn_ids(grid, text.shape[1])
+            given = _ids(model, drawn, len(text), text.shape[1] - 1)
             # Problems mostly come in pairs, and then each grid is read once.
             step = 2 if grid.is_cpu and grid[::2].equal(grid[1::2]) else 1
             texts = [
@@ -120,23 +117,17 @@ def _to_write(model: Network, form: Format) -> list[int]:
     return np.flatnonzero(form.written(model.cfg.question_supplied)).tolist()
 
 
-def _ids(
-    model: Network, ids: PositionIds | None, at: slice, batch: int, length: int
-) -> PositionIds:
-    if ids is None:
-        return model.positions.ids(batch, length, model.device)
-    return ids[at, :length].to(model.device)
+def _ids(model: Network, drawn: PositionIds | None, batch: int, length: int) -> PositionIds:
+    return model.positions.ids(batch, length, model.device) if drawn is None else drawn[:, :length]
 
 
 def _cache_of_cells(
     model: Network,
     grid: Int[Tensor, "batch 36"],
     prompt: Int[Tensor, "batch text"],
-    ids: PositionIds | None,
-    at: slice,
+    drawn: PositionIds | None,
 ) -> KeyValueCache:
-    given = _ids(model, ids, at, len(prompt), prompt.shape[1])
-    return KeyValueCache.of_prompted_grid(model, grid, prompt, given)
+    return KeyValueCache.of_prompted_grid(model, grid, prompt, _ids(model, drawn, *prompt.shape))
 
 
 def _likeliest(logits: Tensor) -> Tensor:
@@ -150,10 +141,10 @@ def _complete(
     model: Network,
     problems: Problems,
     at: slice,
-    ids: PositionIds | None,
-    steps: list[Steps] | None,
+    steps: Steps | None,
+    is_plain: bool,
 ) -> Int[Tensor, "n max_text"]:
-    """Use the key-value cache if `steps` is None, and otherwise plain passes."""
+    """Write some of the replies, with plain passes or with the key-value cache."""
     form, to_write = problems.format, _to_write(model, problems.format)
     tokens = torch.as_tensor(problems[at].tokens_for(model.cfg.new_words), device=model.device)
     grid, text = tokens[:, :N_CELLS], tokens.new_full((len(tokens), MAX_TEXT), PAD)
@@ -163,17 +154,18 @@ def _complete(
         to_write = list(range(to_write[0], MAX_TEXT))
     text[:, to_write] = PAD
 
-    cache = _cache_of_cells(model, grid, text[:, : to_write[0]], ids, at) if steps is None else None
+    drawn = model.drawn_ids(grid, len(form))
+    cache = None if is_plain else _cache_of_cells(model, grid, text[:, : to_write[0]], drawn)
     ended, seen = torch.zeros_like(text[:, 0], dtype=torch.bool), 0
     for position in to_write:
         if cache:
-            given = _ids(model, ids, at, len(text), position)
+            given = _ids(model, drawn, len(text), position)
             logits, cache = cache.extend(text[:, seen:position], given, slice(-1, None))
         else:
             length = max(len(form), position + 1)
             # A model's own `forward` need take position ids only if its scheme draws them.
-            more = [] if ids is None else [_ids(model, ids, at, len(text), length)]
-            with changing(model, [change for step in steps or () for change in step(at, position)]):
+            more = [] if drawn is None else [drawn[:, :length]]
+            with changing(model, steps(at, position) if steps else ()):
                 logits = model(torch.cat([grid, text[:, :length]], dim=1), *more)
             logits = logits[:, : N_CELLS + position]
         text[:, position] = _likeliest(logits[:, -1])

@@ -1,6 +1,5 @@
 """`HookedSudokuTransformer`: the network, with checkpoints and problems going in and out."""
 
-import hashlib
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -15,59 +14,30 @@ from sudoku_interp.model.attention import PARTS
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.devices import Device, resolve_device
 from sudoku_interp.model.generation import Steps, generate
-from sudoku_interp.model.hooks import check_model, own_modes
 from sudoku_interp.model.layers import LayerNorm
-from sudoku_interp.model.lens_interface import LensNetwork
+from sudoku_interp.model.modes import own_modes, seeded
 from sudoku_interp.model.network import Network, Tokens
 from sudoku_interp.model.positions import SCHEMES
+from sudoku_interp.model.record import RecordedNetwork, require_seen
 from sudoku_interp.registry import MissingPluginError
-from sudoku_interp.storage.checkpoints import Checkpoint, Provenance, read_checkpoint
+from sudoku_interp.storage.checkpoints import Checkpoint, read_checkpoint
 from sudoku_interp.storage.files import PathLike, refuse_overwrite
 from sudoku_interp.storage.shipped import locate, locate_snapshot
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import AnyProblems, Problem, Problems, batches
-from sudoku_interp.tasks.conditions import Condition
 from sudoku_interp.tasks.replies import Reply
-from sudoku_interp.tasks.splits import Split
 from sudoku_interp.tasks.vocabulary import PAD, token_labels, word_id
-
-_UNTRAINED = Condition("untrained", Split(), naked_lines=5)
-BY_HAND = "changed by hand"
 
 
 class WhileWriting(Protocol):
-    """What `solve` needs of an intervention."""
+    """What `solve` needs of an intervention: the steps of some that act together."""
 
-    def _while_writing(self, model: Any, problems: Problems) -> Steps: ...
+    @staticmethod
+    def _while_writing(together: Sequence[Any], model: Any, problems: Problems) -> Steps: ...
 
 
-class HookedSudokuTransformer(LensNetwork):
+class HookedSudokuTransformer(RecordedNetwork):
     """The transformer of Nam et al. (2022), with a TransformerLens hook on every activation."""
-
-    _provenance: Provenance | None = None
-
-    @property
-    def provenance(self) -> Provenance | None:
-        """How the model was trained; None for one built from a config."""
-        return self._provenance
-
-    @provenance.setter
-    def provenance(self, record: Provenance | None) -> None:
-        self._provenance, self._described = record, self._digest()
-
-    def _digest(self) -> str:
-        """Return a hash of the config and the weights."""
-        digest = hashlib.sha256(repr(self.cfg.stored()).encode())
-        for weight in self.state_dict().values():
-            digest.update(weight.to("cpu", torch.float32).contiguous().numpy())
-        return digest.hexdigest()
-
-    def _current_provenance(self) -> Provenance | None:
-        """Return the provenance, without its scores if they are no longer these weights'."""
-        record = self._provenance
-        if record is None or self._described == self._digest():
-            return record
-        return replace(record, scores={}, edits=[*record.edits, BY_HAND])
 
     @classmethod
     @torch.inference_mode(False)
@@ -96,7 +66,7 @@ class HookedSudokuTransformer(LensNetwork):
                 raise InputError("It has too few weights.")
             weights = {name: torch.tensor(w) for name, w in checkpoint.weights.items()}
             # Making a model draws random numbers, and the caller's must not move.
-            with torch.random.fork_rng(devices=[]):
+            with seeded(0):
                 model = cls(config)
             model.load_state_dict(weights)
         except MissingPluginError as error:
@@ -134,8 +104,7 @@ class HookedSudokuTransformer(LensNetwork):
     @torch.inference_mode(False)
     def _untrained(self, seed: int) -> "HookedSudokuTransformer":
         """Return a model of this config with random weights, as a control. It keeps the split."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             model = HookedSudokuTransformer(SudokuConfig(**self.cfg.stored(), device="cpu"))
         model.provenance = self.provenance and replace(
             self.provenance, updates=0, scores={}, edits=[]
@@ -163,9 +132,9 @@ class HookedSudokuTransformer(LensNetwork):
                 f"the model's positions are a {type(self.positions).__name__}, but its config says "
                 f"{self.cfg.positions!r}. Register the class, and give the config its name."
             )
-        if type(self).__init__ is not Network.__init__:
+        if type(self).__init__ is not RecordedNetwork.__init__:
             return  # A subclass may add weights, and that subclass loads them.
-        with torch.random.fork_rng(devices=[]):
+        with seeded(0):
             expected = Network(SudokuConfig(**self.cfg.stored(), device="cpu")).state_dict()
         shapes = [
             {k: list(w.shape) for k, w in each.items()} for each in (self.state_dict(), expected)
@@ -232,21 +201,16 @@ class HookedSudokuTransformer(LensNetwork):
             raise InputError("interventions must be a list such as [Zero(site)].")
         if given and len(forms) > 1:
             raise InputError(f"under interventions, problems must share one format, not {forms}.")
+        for form in forms:
+            require_seen(self, form, to_the_end=True)
         replies: dict[int, Reply] = {}
         for form in forms:
             indices = [i for i, problem in enumerate(singles) if problem.batch.format == form]
             batch = Problems.of([singles[i] for i in indices])
-            texts = generate(
-                self, batch, steps=[each._while_writing(self, batch) for each in given]
-            )
+            steps = given[0]._while_writing(given, self, batch) if given else None
+            texts = generate(self, batch, steps)
             for index, text in zip(indices, texts, strict=True):
                 replies[index] = Reply.from_ids(singles[index], text, self.cfg.new_words)
         return (
             replies[0] if isinstance(problems, Problem) else [replies[i] for i in sorted(replies)]
         )
-
-
-def condition_of(model: HookedSudokuTransformer) -> Condition:
-    """Return the model's own condition. One with no training record has nothing held out."""
-    check_model(model)
-    return model.provenance.condition if model.provenance else _UNTRAINED

@@ -1,24 +1,28 @@
-"""Hooks that last for one block of code, and the modes in which every method runs a model."""
+"""Hooks that last for one block of code, and the checks with which every method starts."""
 
-import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.affine import IN_A_METHOD
 from sudoku_interp.model.fast_paths import what_is_changed
+from sudoku_interp.model.modes import own_modes, uncompiled
 from sudoku_interp.model.network import Network
+from sudoku_interp.model.thread_hooks import ThreadHook
+
+#: torch numbers its hooks with a counter that two threads must not read at once.
+_ATTACHING = threading.Lock()
 
 Change = Callable[[Tensor], Tensor]
 
 
 @contextmanager
 def changing(model: Network, changes: Iterable[tuple[str, Change]]) -> Iterator[None]:
-    """Pass each named activation through its function. The user's own hooks are left alone."""
+    """Pass each named activation through its function, in this thread alone."""
     unreached = set()
     with ExitStack() as stack:
         for name, change in changes:
@@ -30,27 +34,14 @@ def changing(model: Network, changes: Iterable[tuple[str, Change]]) -> Iterator[
                 return change(x)
 
             unreached.add(name)
-            stack.enter_context(model.hook_dict[name].register_forward_hook(hook))
+            with _ATTACHING:
+                stack.enter_context(model.hook_dict[name].register_forward_hook(ThreadHook(hook)))
         yield
     if unreached:
         raise InputError(
             f"this model never passed through {min(unreached)}, so nothing was read or changed "
             "there. If you have replaced a module, call model.setup() to find its hooks."
         )
-
-
-def uncompiled() -> AbstractContextManager[Any]:
-    """Run compiled modules as plain Python, because a compiled graph ignores later hooks."""
-    could_be_compiled = "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
-    return torch.compiler.set_stance("force_eager") if could_be_compiled else nullcontext()
-
-
-@contextmanager
-def own_modes(device: torch.device, grad: bool = False) -> Iterator[None]:
-    """Set aside the caller's inference mode and autocast, so that neither changes a result."""
-    no_autocast = torch.autocast(device.type, enabled=False)
-    with torch.inference_mode(False), torch.set_grad_enabled(grad), no_autocast:
-        yield
 
 
 @contextmanager

@@ -24,8 +24,8 @@ def narrowed(resid: Stream) -> Stream:
 
 
 def embed_words(model: Network, text: Int[Tensor, "batch text"], ids: PositionIds) -> Stream:
-    """Return the words' embeddings plus those of their positions."""
-    words = model.embed_text(text)
+    """Return the embeddings of the last words, one for each id, plus those of their positions."""
+    words = model.embed_text(text)[:, -ids.shape[1] :]
     return words + model.positions.embed(ids).to(words.dtype)
 
 
@@ -41,6 +41,8 @@ class KeyValueCache:
     model: Network
     keys: list[Heads]
     values: list[Heads]
+    #: The last word so far. A numeral's embedding may depend on the word before it.
+    last: Int[Tensor, "batch 1"] | None = None
 
     @classmethod
     def of_grid(cls, model: Network, grid: Int[Tensor, "batch 36"]) -> "KeyValueCache":
@@ -90,7 +92,8 @@ class KeyValueCache:
         model, new = self.model, text.shape[1]
         # As a default argument, a slice stops torch 2.11's compiler.
         read = slice(None) if read is None else read
-        resid = narrowed(embed_words(model, text, ids[:, -new:]))
+        words = text if self.last is None else torch.cat([self.last, text], dim=1)
+        resid = narrowed(embed_words(model, words, ids[:, -new:]))
         bias, keys, values = model.text_bias(ids, new), [], []
         rotate = rotate_queries = model.rotation(ids[:, -new:])
         for layer, block in model.each_block():
@@ -104,4 +107,5 @@ class KeyValueCache:
             keys.append(_joined(self.keys[layer], rotate(k)))
             values.append(_joined(self.values[layer], v))
             resid = block.finish(resid, rotate_queries(q), keys[-1], values[-1], bias, fused=True)
-        return model.unembed(model.ln_final(resid, fused=True)), KeyValueCache(model, keys, values)
+        longer = KeyValueCache(model, keys, values, text[:, -1:].clone())
+        return model.unembed(model.ln_final(resid, fused=True)), longer

@@ -1,8 +1,9 @@
 """The network with TransformerLens's interface: caching, checked hooks and stacked weights."""
 
-import warnings
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn, Self
 
@@ -16,9 +17,12 @@ from transformer_lens.utilities import Slice
 
 from sudoku_interp.errors import InputError, check_choice, check_int, listed
 from sudoku_interp.model.cache import PostNormCache, SudokuCache
-from sudoku_interp.model.hooks import uncompiled
 from sudoku_interp.model.layers import LayerNorm
+from sudoku_interp.model.modes import uncompiled
 from sudoku_interp.model.network import Network, Tokens
+from sudoku_interp.model.positions import SortedRandomLabels
+from sudoku_interp.model.read_only import read_only
+from sudoku_interp.model.thread_hooks import ThreadHook
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.vocabulary import MAX_TEXT, word_id
 
@@ -28,15 +32,25 @@ _SWITCHES = {
     "hook_mlp_in": "use_hook_mlp_in",
     **{f"hook_{part}_input": "use_split_qkv_input" for part in "qkv"},
 }
-#: TransformerLens's functions that add a head's output to a later input, as if no norm lay between.
-_ASSUME_A_SUM = ("direct_path", "tools.analysis.attribution_patching")
+#: TransformerLens keeps one list of hooks for a model, so calls that bring their own take turns.
+_CALL_LOCK, _IN_ONE_CALL = threading.RLock(), ContextVar("hooks of one call", default=False)
+
+
+@contextmanager
+def _hooks_of_one_call() -> Iterator[None]:
+    token = _IN_ONE_CALL.set(True)
+    try:
+        with _CALL_LOCK:
+            yield
+    finally:
+        _IN_ONE_CALL.reset(token)
 
 
 def _stacked(name: str) -> Any:
     def over_layers(model: Network) -> Tensor:
-        return torch.stack([block.get_parameter(name) for block in model.blocks])
+        return read_only(lambda: torch.stack([block.get_parameter(name) for block in model.blocks]))
 
-    return property(over_layers, doc=f"A copy of every block's `{name}`, stacked over layers.")
+    return property(over_layers, doc=f"A read-only stack of every block's `{name}`.")
 
 
 class LensNetwork(Network):
@@ -54,10 +68,15 @@ class LensNetwork(Network):
 
     @property
     def W_pos(self) -> Float[Tensor, "n_ctx d_model"]:
-        """What `hook_pos_embed` holds in eval mode. It is zero on the cells."""
+        """What `hook_pos_embed` holds in eval mode, read-only. It is zero on the cells."""
         self.require_eval("W_pos")
+        if isinstance(self.positions, SortedRandomLabels):
+            raise InputError(
+                "with sorted random labels each puzzle has positions of its own, so there is no "
+                'W_pos. cache["hook_pos_embed"] holds those of the problems that you run.'
+            )
         words = self.positions.embed(self.positions.ids(1, MAX_TEXT, self.device))[0]
-        return F.pad(words.to(self.cfg.dtype), (0, 0, N_CELLS, 0))
+        return read_only(lambda: F.pad(words.to(self.cfg.dtype), (0, 0, N_CELLS, 0)))
 
     @property
     def W_E(self) -> Float[Tensor, "d_vocab d_model"]:
@@ -110,10 +129,16 @@ class LensNetwork(Network):
                 'incl_bwd needs one number to differentiate: pass return_type="loss". For another '
                 "metric, use the hooks of model.get_caching_hooks(incl_bwd=True)."
             )
-        output, values = super().run_with_cache(
-            tokens, remove_batch_dim=remove_batch_dim, **options
-        )
+        with _hooks_of_one_call():
+            output, values = super().run_with_cache(
+                tokens, remove_batch_dim=remove_batch_dim, **options
+            )
         return output, self._as_cache(values, has_batch_dim=not remove_batch_dim)
+
+    def run_with_hooks(self, *args: Any, **kwargs: Any) -> Any:
+        """As in TransformerLens. Forward hooks that end with the call act in its thread alone."""
+        with _hooks_of_one_call() if kwargs.get("reset_hooks_end", True) else nullcontext():
+            return super().run_with_hooks(*args, **kwargs)
 
     def _as_cache(self, values: dict[str, Tensor], has_batch_dim: bool = True) -> SudokuCache:
         kind = PostNormCache if self.cfg.norm == "post" else SudokuCache
@@ -174,17 +199,8 @@ class LensNetwork(Network):
         # Caching everything asks for the switched-off hooks too.
         if "save" not in getattr(hook, "keywords", {}):
             self._checked_filter(name)
-        origin = f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}"
-        assumes_a_sum = origin.startswith("transformer_lens") and any(
-            n in origin for n in _ASSUME_A_SUM
-        )
-        if assumes_a_sum and self.cfg.norm == "post":
-            warnings.warn(
-                "TransformerLens's direct paths and edges leave out this model's norms, which come "
-                "after each sublayer, so their numbers are wrong here. Use patch_paths.",
-                stacklevel=1,
-            )
-        super()._enable_hook(name, hook, dir)
+        is_own = dir == "fwd" and _IN_ONE_CALL.get()
+        super()._enable_hook(name, ThreadHook(hook) if is_own else hook, dir)
 
     @contextmanager
     def hooks(self, *args: Any, **kwargs: Any) -> Iterator[Self]:

@@ -106,6 +106,6 @@ def most_under_own_budget(model: Network, cost: int) -> float:
     )
 
 
-def fits_in_half(model: Network, numbers: int) -> bool:
-    """Return whether this many activations, kept for a whole call, leave half the budget free."""
-    return numbers * model.cfg.dtype.itemsize <= _budget_bytes(model) / 2
+def room_in_half(model: Network) -> int:
+    """Return how many numbers can be kept for a whole call, and leave half the budget free."""
+    return int(_budget_bytes(model) / 2 / max(4, model.cfg.dtype.itemsize))

@@ -18,9 +18,10 @@ from sudoku_interp.model.block import Block, Rotation, unrotated
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.devices import resolve_device
 from sudoku_interp.model.layers import Embed, LayerNorm, NoNorm, Stream, Unembed
-from sudoku_interp.model.positions import SCHEMES, Positions
+from sudoku_interp.model.positions import SCHEMES, Positions, SortedRandomLabels
+from sudoku_interp.model.thread_hooks import has_global_hooks, has_hooks
 from sudoku_interp.sudoku.geometry import N_CELLS, SIZE
-from sudoku_interp.tasks.vocabulary import FIRST_WORD, MAX_TEXT, NUMERAL, word_id
+from sudoku_interp.tasks.vocabulary import EOS, FIRST_WORD, MAX_TEXT, NUMERAL, word_id
 
 Tokens = Int[Tensor, "batch pos"]
 PositionIds = Int[Tensor, "#batch text"]
@@ -132,7 +133,12 @@ class Network(HookedRootModule):
         """Return the ids of the text in `tokens`: `given`, checked, or else the scheme's own."""
         batch, length = len(tokens), tokens.shape[1] - N_CELLS
         if given is None:
-            return self.positions.ids(batch, length, self.device)
+            drawn = self.drawn_ids(tokens)
+            return (
+                self.positions.ids(batch, length, self.device)
+                if drawn is None
+                else drawn[:, :length]
+            )
         ids = torch.atleast_2d(torch.as_tensor(given, device=self.device))
         if ids.shape not in ((1, length), (batch, length)):
             raise InputError(
@@ -140,6 +146,24 @@ class Network(HookedRootModule):
                 f"[{batch}, {length}]; got {list(ids.shape)}."
             )
         return ids
+
+    def drawn_ids(self, tokens: Tokens, length: int | None = None) -> PositionIds | None:
+        """Return each puzzle's own sorted labels in eval mode, or None if the scheme has none.
+
+        They cover the longest text. `length` is that of the complete texts, if `tokens` lack it.
+        """
+        if self.training or not isinstance(self.positions, SortedRandomLabels):
+            return None
+        grid, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:]
+        if length is not None or not self.positions.follows_length:
+            return self.positions.of_puzzles(grid, length or MAX_TEXT)
+        is_unfinished = (text == EOS).cumsum(dim=1) == 0
+        if is_unfinished[:, -1].any():
+            raise InputError(
+                "learned labels depend on a text's whole length, and a text here has no <EOS>. "
+                "Give whole sequences, or position_ids=model.position_ids(whole)[:, :words]."
+            )
+        return self.positions.of_puzzles(grid, is_unfinished.sum(dim=1, keepdim=True) + 1)
 
     def rotation(self, ids: PositionIds, is_text: Bool[Tensor, "pos"] | None = None) -> Rotation:
         """Return what rotates the queries or keys of some tokens, given the id of each.
@@ -209,7 +233,7 @@ class Network(HookedRootModule):
                 f"got shape {list(tokens.shape)}."
             )
         # Reading the values of a GPU tensor would make every forward pass wait for the device.
-        if tokens.device.type == "cpu":
+        if tokens.is_cpu and not torch.compiler.is_exporting():
             self._checked_ids(tokens)
         return tokens.to(self.device, torch.long)
 
@@ -225,10 +249,8 @@ class Network(HookedRootModule):
         return tokens
 
     def is_hooked(self) -> bool:
-        """Return whether any hook is attached, through TransformerLens or PyTorch itself."""
-        kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-        everywhere = any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
-        return everywhere or any(getattr(m, kind) for m in self.modules() for kind in kinds)
+        """Return whether any hook would act, through TransformerLens or PyTorch itself."""
+        return has_global_hooks() or any(map(has_hooks, self.modules()))
 
     def require_eval(self, action: str) -> None:
         if self.training:

@@ -20,10 +20,12 @@ from sudoku_interp.model import planted_parts as parts
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.devices import Device, resolve_device
 from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.modes import seeded
 from sudoku_interp.model.planted_parts import WIDTH, Neuron, Weights, waves_at
 from sudoku_interp.storage.checkpoints import Provenance
 from sudoku_interp.sudoku.geometry import COLUMN_OF, HOUSEMATES, HOUSES, ROW_OF
 from sudoku_interp.tasks.conditions import CONDITIONS
+from sudoku_interp.tasks.experience import Experience
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE, naked_single_format
 from sudoku_interp.tasks.vocabulary import WORDS, word_id
 
@@ -54,7 +56,7 @@ def planted_model(
     check_choice("fault", fault, (*get_args(Fault), None))
     sizes: dict[str, Any] = {"d_model": WIDTH, "n_heads": 6, "d_head": parts.D_HEAD, "d_mlp": 160}
     config = SudokuConfig(**sizes, n_layers=2, norm="pre", final_norm=False, device="cpu")
-    with torch.random.fork_rng(devices=[]):
+    with seeded(0):
         model = HookedSudokuTransformer(config).eval()
     weights = Weights({name: tuple(w.shape) for name, w in model.state_dict().items()})
     _embed(weights)
@@ -70,7 +72,9 @@ def planted_model(
             weight += parts.ANCHOR * (2 / WIDTH) ** 0.5
     model.load_state_dict({name: torch.tensor(w) for name, w in weights.values.items()})
     edits = [f"set by construction, with {f'a fault in {fault}' if fault else 'no fault'}"]
-    model.provenance = Provenance(_CONDITION, {"name": "planted"}, 0, 0, "float32", edits=edits)
+    known = Experience((HIDDEN_SINGLE, _NAKED), _CONDITION.split)
+    record = _CONDITION, {"name": "planted"}, 0, 0, "float32"
+    model.provenance = Provenance(*record, edits=edits, experience=known)
     return model.to(resolve_device(device))
 
 

@@ -11,6 +11,7 @@ from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.cpu_kernels import runs_eagerly_on_cpu
 from sudoku_interp.model.devices import send
 from sudoku_interp.registry import Registry
+from sudoku_interp.sudoku.puzzles import CELL_BITS, scrambled
 from sudoku_interp.tasks.vocabulary import MAX_TEXT
 
 
@@ -58,38 +59,47 @@ class Sinusoidal(Positions):
 
 
 class SortedRandomLabels(Sinusoidal):
-    """Sinusoids of sorted labels: drawn for each text in training, and fixed in eval mode."""
+    """Sinusoids of sorted labels, drawn afresh for each text in training.
 
-    def draw(
-        self, batch: int, seed: int | None = None, length: int = MAX_TEXT
-    ) -> Int[Tensor, "batch max_text"]:
-        """Return labels for texts of `length` words. These draw for the longest text regardless."""
-        return self._sorted(batch, seed, MAX_TEXT)
+    In eval mode a puzzle always draws the same ones. So no result rests on one lucky draw, and
+    twins and rotations share their labels.
+    """
 
-    def _sorted(self, batch: int, seed: int | None, count: int) -> Int[Tensor, "batch max_text"]:
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
-        keys = torch.rand(batch, self.cfg.srl_labels, generator=generator, device="cpu")
-        labels = keys.argsort(dim=1)[:, :count].sort(dim=1).values
-        return torch.cat([labels, labels[:, -1:].expand(-1, MAX_TEXT - count)], dim=1)
+    #: Whether a text draws as many labels as it has words, and not as many as the longest has.
+    follows_length = False
 
     def ids(self, batch: int, length: int, device: torch.device) -> Int[Tensor, "#batch text"]:
-        if self.training:
-            # Training never feeds a text's last word in.
-            return send(self.draw(batch, None, min(length + 1, MAX_TEXT))[:, :length], device)
-        return send(self.draw(1, self.cfg.srl_seed)[:, :length], device)
+        keys = torch.rand(batch, self.cfg.srl_labels, device="cpu")
+        # Training never feeds a text's last word in.
+        return send(self._lowest(keys, min(length + 1, MAX_TEXT))[:, :length], device)
+
+    def of_puzzles(
+        self, grid: Int[Tensor, "batch 36"], length: Int[Tensor, "batch 1"] | int
+    ) -> Int[Tensor, "batch max_text"]:
+        """Return the labels of eval mode, for texts that have `length` words when complete."""
+        puzzles = ((grid > 0) * send(CELL_BITS, grid.device)).sum(dim=1, keepdim=True)
+        labels = torch.arange(self.cfg.srl_labels, device=grid.device)
+        keys = scrambled(scrambled(scrambled(puzzles) + self.cfg.srl_seed) + labels)
+        return self._lowest(keys, length)
+
+    def _lowest(self, keys: Tensor, length: Tensor | int) -> Int[Tensor, "batch max_text"]:
+        """Return the labels with the lowest keys, sorted. The last one repeats after the text."""
+        labels = keys.argsort(dim=1)[:, :MAX_TEXT]
+        if self.follows_length:
+            is_spare = torch.arange(MAX_TEXT, device=keys.device) >= length
+            last = labels.masked_fill(is_spare, 0).amax(dim=1, keepdim=True)
+            labels = torch.where(is_spare, last, labels)
+        return labels.sort(dim=1).values
 
 
 class LearnedSortedLabels(SortedRandomLabels):
     """Sorted labels with a learned embedding each. A text draws as many labels as it has words."""
 
+    follows_length = True
+
     def __init__(self, cfg: SudokuConfig) -> None:
         super().__init__(cfg)
         self.W_pos = nn.Parameter(torch.randn(cfg.srl_labels, cfg.d_model))
-
-    def draw(
-        self, batch: int, seed: int | None = None, length: int = MAX_TEXT
-    ) -> Int[Tensor, "batch max_text"]:
-        return self._sorted(batch, seed, length)
 
     def embed(self, ids: Int[Tensor, "#batch text"]) -> Float[Tensor, "#batch text d_model"]:
         # Reading the values of a GPU tensor would make every forward pass wait for the device.

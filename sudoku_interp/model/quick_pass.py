@@ -11,6 +11,7 @@ from torch import Tensor
 from sudoku_interp.model.attention import Heads
 from sudoku_interp.model.layers import Stream
 from sudoku_interp.model.network import Network, PositionIds, Tokens
+from sudoku_interp.model.thread_hooks import has_hooks
 from sudoku_interp.sudoku.geometry import N_CELLS
 
 
@@ -47,6 +48,6 @@ def quick_pass(
         q, k = rotate(q), rotate(k)
         if read is not None and layer == model.cfg.n_layers - 1:
             resid, q, bias = resid[:, read], q[:, read], bias[:, :, read]
-        shown = block.attn.hook_attn_scores._forward_hooks or block.attn.hook_pattern._forward_hooks
+        shown = has_hooks(block.attn.hook_attn_scores) or has_hooks(block.attn.hook_pattern)
         resid = block.finish(resid, q, k, v, bias, fused=not shown)
     return model.unembed(model.ln_final(resid, fused=True))

@@ -16,6 +16,7 @@ from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.kv_cache import embed_words, narrowed
 from sudoku_interp.model.layers import Stream
 from sudoku_interp.model.network import Logits, Network, PositionIds
+from sudoku_interp.model.positions import SortedRandomLabels
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.vocabulary import PAD
 
@@ -63,10 +64,11 @@ def read_texts(
 def _plain_pass(model: Network, grid: Int[Tensor, "batch 36"], text: Text) -> Logits:
     """The text gets back its last position, so that positions mean what they do in `to_tokens`."""
     tokens = F.pad(torch.cat([grid, text.words], dim=1), (0, 1), value=PAD)
-    usual = model.positions.ids(len(grid), text.words.shape[1], model.device)
     # A model's own `forward` need take position ids only if they are drawn or moved.
-    if usual.shape == text.ids.shape and usual.equal(text.ids):
-        return model(tokens)
+    if not isinstance(model.positions, SortedRandomLabels):
+        usual = model.positions.ids(len(grid), text.words.shape[1], model.device)
+        if usual.shape == text.ids.shape and usual.equal(text.ids):
+            return model(tokens)
     return model(tokens, torch.cat([text.ids, text.ids[:, -1:]], dim=1))
 
 

@@ -1,6 +1,8 @@
 """circuitsvis views that work offline."""
 
+import re
 from dataclasses import dataclass
+from uuid import uuid4
 
 import numpy as np
 from circuitsvis.attention import attention_heads
@@ -16,7 +18,8 @@ class Widget:
     html: str
 
     def _repr_html_(self) -> str:
-        return self.html
+        """The script draws in the first element with its id, so each showing needs a new one."""
+        return re.sub(r"circuits-vis-[0-9a-f-]+", f"circuits-vis-{uuid4().hex}", self.html)
 
 
 def attention_widget(

@@ -1,17 +1,24 @@
 """A model's weights with the record of where they came from."""
 
+import json
 from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sudoku_interp.errors import InputError
+from sudoku_interp.errors import InputError, printable
 from sudoku_interp.registry import MissingPluginError
 from sudoku_interp.storage.files import PathLike, read_arrays, write_arrays
 from sudoku_interp.tasks.conditions import Condition
+from sudoku_interp.tasks.experience import Experience
 
 #: The checkpoint inside a run folder.
 MODEL_FILE = "model.safetensors"
+#: A shipped file never changes, since sweeps know a model by its hash. So where its header lacks
+#: some of the scores, all of them are kept here.
+LATER_SCORES = Path(__file__).parent / "models" / "scores.json"
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,8 @@ class Provenance:
 
     condition: Condition
     recipe: dict[str, Any]
-    seed: int
+    #: None for a model whose training was declared.
+    seed: int | None
     updates: int
     precision: str
     #: Accuracies by group, as in `Evaluation.scores`. Empty until a run has finished.
@@ -29,10 +37,13 @@ class Provenance:
     edits: list[str] = field(default_factory=list)
     #: The seed of the data, where it is not the `seed` that drew the first weights.
     data_seed: int | None = None
+    #: All that the model has been trained on, in this run and in any other. None if not known.
+    experience: Experience | None = None
 
     def __str__(self) -> str:
         data = "" if self.data_seed is None else f", data seed {self.data_seed}"
-        return f"{self.condition.name} seed {self.seed}{data}{', edited' if self.edits else ''}"
+        seed = ", as declared" if self.seed is None else f" seed {self.seed}"
+        return printable(f"{self.condition.name}{seed}{data}{', edited' if self.edits else ''}")
 
 
 @dataclass(frozen=True)
@@ -47,13 +58,26 @@ class Checkpoint:
         write_arrays(path, "checkpoint", header, self.weights)
 
 
+@cache
+def _later_scores() -> dict[str, Any]:
+    return dict(json.loads(LATER_SCORES.read_text("utf-8")))
+
+
+def _provenance(stored: dict[str, Any], path: Path) -> Provenance:
+    read: dict[str, Any] = {"condition": Condition.from_dict(stored["condition"])}
+    if "experience" not in stored:
+        read["experience"] = Experience.of(read["condition"])
+    elif stored["experience"]:
+        read["experience"] = Experience.from_dict(stored["experience"])
+    if path.resolve().parent.parent == LATER_SCORES.resolve().parent:
+        read["scores"] = _later_scores().get(f"{path.parent.name}/{path.stem}", stored["scores"])
+    return Provenance(**(stored | read))
+
+
 def read_checkpoint(path: PathLike, *, header_only: bool = False) -> Checkpoint:
     header, weights = read_arrays(path, "checkpoint", header_only=header_only)
     try:
-        stored = header["provenance"]
-        provenance = stored and Provenance(
-            **{**stored, "condition": Condition.from_dict(stored["condition"])}
-        )
+        provenance = header["provenance"] and _provenance(header["provenance"], Path(path))
         return Checkpoint(dict(header["config"]), provenance, weights)
     except MissingPluginError as error:
         raise MissingPluginError(f"{path} needs a plug-in: {error}") from None

@@ -26,8 +26,8 @@ VERSIONS = {
     "checkpoint": 4,
     "run": 5,
     "run-state": 3,
-    "result": 2,
-    "report": 3,
+    "result": 3,
+    "report": 4,
     "sweep": 1,
     "sweep-job": 4,
 }

@@ -1,27 +1,87 @@
-"""Bring the header of a file from an earlier release up to today's meaning."""
+"""Bring the header of a file from an earlier release up to today's meaning.
 
+Up to the versions here, a condition could not leave a setting to its recipe, no model recorded
+more than its last training, and "within" and "held_out" named the usual Hidden Singles.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
-#: For each format: its last version in which a condition could not leave a setting to its recipe,
-#: and the key under which it keeps the two. A run keeps them at the top.
-_FIXED_READINGS = {
-    "checkpoint": (3, "provenance"),
-    "run": (4, None),
-    "run-state": (2, "settings"),
-    "sweep-job": (3, "settings"),
-}
+from sudoku_interp.tasks.conditions import STRICT_SETS, kind_of_problems
+
+Header = dict[str, Any]
 
 
-def migrate(kind: str, version: int, header: dict[str, Any]) -> None:
+def migrate(kind: str, version: int, header: Header) -> None:
     """Change `header` in place. A field that is merely absent takes its default elsewhere."""
-    last, key = _FIXED_READINGS.get(kind, (0, None))
-    run = header.get(key) if key else header
-    if version <= last and run and "condition" in run:
-        _leave_readings_to_recipe(run["condition"], run["recipe"])
+    last, change = _CHANGES.get(kind, (0, None))
+    if change and version <= last:
+        change(header)
 
 
-def _leave_readings_to_recipe(condition: dict[str, Any], recipe: dict[str, Any]) -> None:
+def _run(run: Header) -> None:
     # The condition's scale multiplied the recipe's, and no recipe supplied the question word.
-    scale = condition.get("alibi_scale", 1)
-    condition["alibi_scale"] = None if scale == 1 else scale * recipe.get("alibi_scale", 1)
+    condition, scale = run["condition"], run["condition"].get("alibi_scale", 1)
+    condition["alibi_scale"] = None if scale == 1 else scale * run["recipe"].get("alibi_scale", 1)
     condition["question_supplied"] = condition.get("question_supplied") or None
+
+
+def _set_name(old: str) -> str:
+    name = old.partition("/")[0]
+    if name in STRICT_SETS:
+        return f"usual_{old}"
+    return old.removeprefix("strict_") if name.removeprefix("strict_") in STRICT_SETS else old
+
+
+def _renamed(by_set: Header) -> Header:
+    return {_set_name(name): value for name, value in by_set.items()}
+
+
+def _checkpoint(header: Header) -> None:
+    if record := header["provenance"]:
+        _run(record)
+        record["scores"] = _renamed(record.get("scores", {}))
+        if any(e.startswith(("trained on from", "fine-tuned")) for e in record.get("edits", ())):
+            record["experience"] = None
+
+
+def _run_state(header: Header) -> None:
+    if "settings" in header:
+        _run(header["settings"])
+    for entry in header["log"]:
+        entry["validation"] = _renamed(entry["validation"])
+
+
+def _result(header: Header) -> None:
+    if header["kind"] == "Evaluation":
+        header["fields"]["strictness_known"] = False
+
+
+def _report(report: Header) -> None:
+    for part in filter(None, (report, report.get("edit"))):
+        part["accuracy"] = _renamed(part["accuracy"])
+    for case in report["cases"]:
+        case["usual_final_answer"], case["final_answer"] = case["final_answer"], None
+
+
+def _sweep_job(job: Header) -> None:
+    settings, columns = job["settings"], job.get("columns", {})
+    if job["kind"] == "train":
+        _run(settings)
+    if "curve" in job:
+        job["curve"] = _renamed(job["curve"])
+    if "set" in columns and (job["kind"] == "train" or settings["probe"] == "evaluate"):
+        if not settings.get("options", {}).get("strict"):
+            columns["set"] = list(map(_set_name, columns["set"]))
+        columns["problems"] = list(map(kind_of_problems, columns["set"]))
+
+
+#: For each format, its last version with the old meanings, and what to do about them.
+_CHANGES: dict[str, tuple[int, Callable[[Header], None]]] = {
+    "checkpoint": (3, _checkpoint),
+    "run": (4, _run),
+    "run-state": (2, _run_state),
+    "result": (2, _result),
+    "report": (3, _report),
+    "sweep-job": (3, _sweep_job),
+}

@@ -103,15 +103,25 @@ def find_shipped(name: str, recipe: str | None = None) -> list[Shipped]:
     return [model for model in matching if model.recipe == newest]
 
 
+def refuse_two_meanings(name: str, path: Path) -> None:
+    if path.is_file() or (path / MODEL_FILE).is_file():
+        raise InputError(
+            f"{name} names both a shipped model and the one at {path.resolve()}. Write ./{name} "
+            "for that one, or give a seed or a recipe for the shipped one."
+        )
+
+
 def locate(model: PathLike, seed: int | None = None, recipe: str | None = None) -> Path:
-    """The checkpoint file for a shipped name, a run folder or a file. Names win over paths."""
+    """The checkpoint file for a shipped name, a run folder or a file."""
     if isinstance(model, str) and model in CONDITIONS:
         try:
-            seeds = {m.provenance.seed: m.path for m in find_shipped(model, recipe)}
+            seeds = {m.provenance.seed or 0: m.path for m in find_shipped(model, recipe)}
         except InputError:
             if not Path(model).exists():
                 raise
         else:
+            if seed is None and recipe is None:
+                refuse_two_meanings(model, Path(model))
             if (seed or 0) not in seeds:
                 raise InputError(f"{model} is shipped with seeds {sorted(seeds)}, not {seed!r}.")
             return seeds[seed or 0]
@@ -129,7 +139,7 @@ def locate(model: PathLike, seed: int | None = None, recipe: str | None = None) 
 
 
 def most_failing(name: str, recipe: str | None = None) -> Shipped:
-    """The seed with the lowest whole-sequence accuracy on what its condition holds out."""
+    """Return the seed with the fewest right final answers on strict held-out problems."""
     return min(
-        find_shipped(name, recipe), key=lambda m: m.provenance.scores["held_out"]["whole_sequence"]
+        find_shipped(name, recipe), key=lambda m: m.provenance.scores["held_out"]["final_answer"]
     )

@@ -129,9 +129,7 @@ def _differences(stored: dict[str, Any], job: Job) -> list[str]:
     if job.kind == "train":
         # Through `Settings`, a field that a later release adds takes its default.
         before, now = (Settings.from_dict({**side, "precision": "float32"}) for side in (old, new))
-        return (
-            before.differences(now) + _unequal(old, new, ["precision", "strict_scores"]) + changed
-        )
+        return before.differences(now) + _unequal(old, new, ["precision"]) + changed
     options = sorted(old["options"].keys() | new["options"].keys())
     return [
         *_unequal(old, new, ["probe"]),

@@ -98,5 +98,7 @@ class Local:
 def visible_gpus() -> list[str]:
     import torch
 
-    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    # With a driver that is too old, torch counts GPUs that it cannot start.
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return named.split(",")[:count] if named else [str(index) for index in range(count)]

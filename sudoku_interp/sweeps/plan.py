@@ -11,6 +11,7 @@ import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from sudoku_interp.errors import InputError, check_choice, check_float, check_in
 from sudoku_interp.registry import load_plugin
 from sudoku_interp.storage.checkpoints import read_checkpoint
 from sudoku_interp.storage.files import PathLike
-from sudoku_interp.storage.shipped import find_shipped, locate, shipped_models
+from sudoku_interp.storage.shipped import find_shipped, locate, refuse_two_meanings, shipped_models
 from sudoku_interp.sudoku.files import read_grids
 from sudoku_interp.sweeps import code
 from sudoku_interp.sweeps.job import MODEL_INPUT, PUZZLES_INPUT, Job
@@ -108,19 +109,24 @@ class SweepFile:
         models = [
             m for spec in _listed(block, "models") for m in self._models(spec, block, recipes)
         ]
+        grid = _grid(block)
+        _check_size(len(set(models)) * len(_listed(block, "probes")) * len(grid))
+        # Many jobs share each file, which is read once.
+        hashed = cache(_hash)
+        record_of = cache(lambda path: read_checkpoint(path, header_only=True).provenance)
         for spec in _listed(block, "probes"):
             label, target, script, accepted = self._probe(_text("a probe", spec))
             helpers = {p.name: _hash(p) for p in code.imported_by(script)} if script else {}
             if shared and accepted is not None and "puzzles" not in accepted:
                 raise InputError(f"the probe {label} takes no puzzles.")
-            for (model, path), (options, varied) in product(models, _grid(block)):
+            for (model, path), (options, varied) in product(models, grid):
                 for key in options:
                     allowed = options.keys() if accepted is None else accepted
                     check_choice(f"option of {label}:", key, sorted(allowed - {"out", "puzzles"}))
                 inputs = {MODEL_INPUT: path, **shared, **(code.beside(script) if script else {})}
                 decisive = (MODEL_INPUT, *shared, *target.split(":")[:-1])
-                hashes = {name: _hash(inputs[name]) for name in decisive}
-                source = read_checkpoint(path, header_only=True).provenance
+                hashes = {name: hashed(inputs[name]) for name in decisive}
+                source = record_of(path)
                 labels = {
                     "probe": label,
                     "model": model,
@@ -142,7 +148,9 @@ class SweepFile:
     ) -> Iterator[tuple[str, Path]]:
         spec = _text("a model", spec)
         asked = _text("recipe", block.get("recipe", "fast"))
-        # A shipped name wins over a path, and a path over a pattern of shipped names.
+        if spec in CONDITIONS and not {"seeds", "recipe"} & block.keys():
+            refuse_two_meanings(spec, self.resolve(spec))
+        # A path wins over a pattern of shipped names.
         matches = [] if spec in CONDITIONS else self._paths(spec)
         shipped = {
             m.provenance.condition.name for m in shipped_models() if m.recipe.startswith(asked)
@@ -191,14 +199,17 @@ class SweepFile:
         precision, every = block.get("precision"), block.get("snapshot_every")
         inputs: dict[str, Path] = {}
         more: Block = {}
-        check_choice("value of strict_scores:", block.get("strict_scores", False), (True, False))
-        if block.get("strict_scores"):
-            more["strict_scores"] = True
+        if block.get("strict_scores", True) is not True:
+            raise InputError("every run is scored on strict problems, so leave out strict_scores.")
         if every is not None:
             check_int("snapshot_every", every, 1)
         if "start" in block:
             spec = _text("start", block["start"])
-            inputs[MODEL_INPUT] = locate(spec if spec in CONDITIONS else self.resolve(spec))
+            if spec in CONDITIONS:
+                refuse_two_meanings(spec, self.resolve(spec))
+            inputs[MODEL_INPUT] = (
+                locate(spec, 0) if spec in CONDITIONS else locate(self.resolve(spec))
+            )
             more["start"] = _hash(inputs[MODEL_INPUT])[:12]
         axes = _listed(block, "seeds", [0]), _listed(block, "conditions"), _grid(block)
         _check_size(math.prod(map(len, axes)))

@@ -12,7 +12,8 @@ from sudoku_interp.methods.attention_patterns import attention_patterns
 from sudoku_interp.methods.cross_task_patching import patch_layouts, patch_naked_into_hidden
 from sudoku_interp.methods.evaluation import evaluate
 from sudoku_interp.methods.head_ablation import digit_rotation
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.record import condition_of
 from sudoku_interp.sudoku.grid import Grid
 from sudoku_interp.tasks.generate import hidden_singles
 from sudoku_interp.tasks.twins import Twins, make_twins
@@ -54,6 +55,7 @@ def _localise(
     rows = [
         {
             "case": case["name"],
+            "final_answer": case["final_answer"] and case["final_answer"]["value"],
             "whole_sequence": case["whole_sequence"]["value"],
             "fails": case["fails"],
             "verdict": case.get("verdict"),

@@ -11,7 +11,7 @@ import pandas as pd
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from sudoku_interp.errors import InputError, check_int, listed
+from sudoku_interp.errors import InputError, check_int, listed, printable
 from sudoku_interp.model.devices import Device, resolve_device
 from sudoku_interp.storage.files import PathLike
 from sudoku_interp.sweeps.cluster import Cluster, Remote
@@ -34,6 +34,8 @@ class SweepResult:
     skipped: list[str]
     #: Why each failed job failed. The same call tries them again.
     failed: dict[str, str]
+    #: Finished jobs in the folder that the file no longer asks for, and that the table lacks.
+    left_out: list[str]
 
 
 def sweep(
@@ -76,8 +78,8 @@ def sweep(
                 worker.stop()
             table = folder.write_table(planned)
         if left_out := folder.left_out(planned):
-            console.print(_left_out_notice(left_out), soft_wrap=True)
-    return SweepResult(table, folder.path, driver.ran, skipped, driver.failed)
+            console.print(printable(_left_out_notice(left_out)), soft_wrap=True)
+    return SweepResult(table, folder.path, driver.ran, skipped, driver.failed, left_out)
 
 
 def _left_out_notice(names: list[str]) -> str:
@@ -182,10 +184,10 @@ class _Driver:
         self._say(f"{job.name} failed: {reason}")
 
     def _say(self, message: str) -> None:
-        self.console.print(f"[{self.settled}/{self.total}] {message}", soft_wrap=True)
+        self.console.print(printable(f"[{self.settled}/{self.total}] {message}"), soft_wrap=True)
 
     def _status(self, name: str) -> str:
-        with suppress(OSError, IndexError):
+        with suppress(OSError, IndexError, InputError):
             output = self.folder.paths(self.running[name][0]).output
             return f"{name} at update {RunFolder(output).curve()['update'][-1]}"
         return name

@@ -21,8 +21,8 @@ from sudoku_interp.sweeps.job import MODEL_INPUT, PUZZLES_INPUT, JobFiles, for_r
 def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any]:
     from sudoku_interp.diagnosis.mistakes import first_mistakes
     from sudoku_interp.methods.evaluation import Evaluation
-    from sudoku_interp.model.scoring import HELD_OUT, WITHIN, score_sets
-    from sudoku_interp.tasks.conditions import Condition
+    from sudoku_interp.tasks.conditions import USUAL_HELD_OUT, Condition
+    from sudoku_interp.tasks.splits import Split
     from sudoku_interp.training.folder import RunFolder
     from sudoku_interp.training.recipes import Recipe
     from sudoku_interp.training.run import train
@@ -30,7 +30,6 @@ def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any
     given = dict(order["settings"])
     condition, recipe = Condition.from_dict(given.pop("condition")), Recipe(**given.pop("recipe"))
     given.pop("plugins", None)
-    wants_strict = given.pop("strict_scores", False)
     given["start"] = paths.inputs / MODEL_INPUT if given.get("start") else None
     options = {"snapshot_every": order["snapshot_every"], "device": device, **given}
     model, folder = (
@@ -41,16 +40,11 @@ def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any
     assert source is not None
     assert settings is not None
     scores, more = source.scores, {}
+    held_out = source.experience.split if source.experience else Split()
     # A trial's weights are seldom kept, so its record holds whatever is asked of it later.
-    is_trial = settings.pool == "validation"
-    if is_trial or wants_strict:
-        strict = settings.final_sets(strict=True)
-        scores |= score_sets(
-            model, {f"strict_{k}": strict[k] for k in (WITHIN, HELD_OUT) if k in strict}
-        )
-    if is_trial and HELD_OUT in (usual := settings.final_sets()):
-        more["held_out_mistakes"] = first_mistakes(model, usual[HELD_OUT][:256])
-    frame = Evaluation(scores, str(condition.split)).to_frame()
+    if settings.pool == "validation" and USUAL_HELD_OUT in (sets := settings.final_sets(held_out)):
+        more["held_out_mistakes"] = first_mistakes(model, sets[USUAL_HELD_OUT][:256])
+    frame = Evaluation(scores, str(held_out)).to_frame()
     frame.insert(0, "precision", source.precision)
     frame.insert(0, "updates", source.updates)
     return {"columns": _columns(frame), "curve": folder.curve(), "stints": folder.stints(), **more}
@@ -97,12 +91,20 @@ def _columns(frame: Any) -> dict[str, list[Any]]:
 
 def _die_with_parent() -> None:
     """The parent holds the other end of standard input, however it ends."""
-    os.read(0, 1)
-    os._exit(1)
+    # On Windows, importing SciPy hangs while a thread reads standard input. So read a copy of it.
+    pipe = os.dup(0)
+    with open(os.devnull, "rb") as nothing:  # noqa: PTH123
+        os.dup2(nothing.fileno(), 0)
+
+    def wait() -> None:
+        os.read(pipe, 1)
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def main(root: str, name: str, gpus: str) -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    _die_with_parent()
     paths = JobFiles(Path(root), name)
     order = files.read_json(paths.order, "sweep-job")
     try:

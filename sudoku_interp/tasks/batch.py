@@ -22,6 +22,7 @@ from sudoku_interp.sudoku.geometry import (
 )
 from sudoku_interp.sudoku.grid import Grid
 from sudoku_interp.sudoku.symmetry import rotate_digits
+from sudoku_interp.tasks.derived import derived
 from sudoku_interp.tasks.formats import Format, Layout, naked_single_format
 from sudoku_interp.tasks.vocabulary import NO, NUMERAL, YES, text_lines, to_words, word_id
 
@@ -74,6 +75,9 @@ class Problems:
         arrays = [np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS]
         return cls(parts[0].format, *arrays)
 
+    def _arrays(self) -> list[np.ndarray]:
+        return [getattr(self, name) for name in _ARRAYS]
+
     def __len__(self) -> int:
         return len(self.grids)
 
@@ -84,7 +88,7 @@ class Problems:
     def __getitem__(self, index: Any) -> Problem | Problems:
         if isinstance(index, int | np.integer):
             return self.format.rules.problem(self, int(index))
-        return Problems(self.format, *(getattr(self, name)[index] for name in _ARRAYS))
+        return Problems(self.format, *(array[index] for array in self._arrays()))
 
     def __iter__(self) -> Iterator[Problem]:
         return (self[index] for index in range(len(self)))
@@ -92,15 +96,15 @@ class Problems:
     def __repr__(self) -> str:
         return f"<{len(self)} problems in {self.format}>"
 
-    @cached_property
+    @derived
     def empty(self) -> Bool[np.ndarray, "n cell"]:
         return np.take_along_axis(self.grids, self.cells, axis=1) == 0
 
-    @cached_property
+    @derived
     def line_answers(self) -> Bool[np.ndarray, "n cell"]:
         return self._checked(self.format.rules.line_answers(self), "line_answers", self.cells.shape)
 
-    @cached_property
+    @derived
     def answers(self) -> Bool[np.ndarray, "n"]:
         """The last yes or no of each text."""
         return self._checked(self.format.rules.answers(self), "answers", (len(self),))
@@ -114,7 +118,7 @@ class Problems:
             )
         return found
 
-    @cached_property
+    @derived
     def text(self) -> Int[np.ndarray, "n text"]:
         """The ids of each full correct sequence. A task's new words follow the built-in ones."""
         form = self.format

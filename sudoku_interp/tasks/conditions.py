@@ -18,7 +18,18 @@ from sudoku_interp.registry import Registry
 from sudoku_interp.tasks import formats
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.formats import Layout
-from sudoku_interp.tasks.splits import SPLITS, Split
+from sudoku_interp.tasks.splits import Split
+
+#: The names under which Hidden Singles are scored: strict pairs, and then the usual problems.
+WITHIN, HELD_OUT = STRICT_SETS = "within", "held_out"
+USUAL_WITHIN, USUAL_HELD_OUT = USUAL_SETS = "usual_within", "usual_held_out"
+HIDDEN_SETS = (*STRICT_SETS, *USUAL_SETS)
+
+
+def kind_of_problems(name: str) -> str | None:
+    """Return whether a scored set holds "strict" or "usual" Hidden Singles, or None for a task."""
+    return "strict" if name in STRICT_SETS else "usual" if name in USUAL_SETS else None
+
 
 Regime = Literal["hs-only", "simultaneous", "curriculum"]
 REGIMES: tuple[Regime, ...] = ("hs-only", "simultaneous", "curriculum")
@@ -61,7 +72,7 @@ class Condition:
         object.__setattr__(self, "extra_tasks", tuple(dict.fromkeys(listed(self.extra_tasks))))
         for task in self.extra_tasks:
             formats.TASKS.find(task)
-            if task in (*formats.TASKS.built_in, "within", "held_out"):
+            if task in (*formats.TASKS.built_in, *HIDDEN_SETS):
                 raise InputError(f"extra_tasks takes tasks of your own, and {task!r} is taken.")
         check_choice("regime", self.regime, REGIMES)
         for name in ("stepwise", "own_digits", "grid_sees_prompt", "strict"):
@@ -85,8 +96,7 @@ class Condition:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Condition:
-        split = SPLITS.find(stored["split"]["kind"])(**stored["split"])
-        return cls(**{**stored, "split": split})
+        return cls(**{**stored, "split": Split.from_dict(stored["split"])})
 
     def _register(self, name: str) -> Condition:
         return CONDITIONS.add(name, replace(self, name=name))

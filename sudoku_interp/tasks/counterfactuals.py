@@ -9,16 +9,18 @@ from jaxtyping import Bool, Int
 from sudoku_interp.errors import InputError, check_choice, check_int
 from sudoku_interp.sudoku import rules
 from sudoku_interp.sudoku.geometry import COLUMN_OF, ROW_OF, SIZE
-from sudoku_interp.sudoku.puzzles import puzzle_ids
+from sudoku_interp.sudoku.puzzles import puzzle_keys
 from sudoku_interp.tasks.batch import AnyProblems, Problems
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
-from sudoku_interp.tasks.generate import Seed, make_rng
+from sudoku_interp.tasks.generate import MOST_PROBLEMS, Seed, make_rng
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.roles import lines_of, queried_cells
 
 Variable = Literal["candidate", "row", "column", "blocked"]
 #: How many random pairs are drawn for each one that is wanted, to find every kind among them.
 _DRAWS = 200
+#: The most that are drawn at once.
+_ROUND = 1_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,14 +60,42 @@ def make_counterfactuals(
     copying that answer scores 50% too.
     """
     check_choice("variable", variable, get_args(Variable))
-    n, rng = check_int("the number of pairs", n, 1), make_rng(seed)
+    n, rng = check_int("the number of pairs", n, 1, MOST_PROBLEMS), make_rng(seed)
     sides = [Problems.of(problems), Problems.of(problems if donors is None else donors)]
     for side in sides:
         if side.format.rules.question != HIDDEN_SINGLE.rules.question or not side.format.lines:
             raise InputError("counterfactuals need Hidden or Naked Singles that have lines.")
         if not len(side):
             raise InputError("no problems were given.")
-    own, theirs = (rng.integers(len(side), size=_DRAWS * (n + 8)) for side in sides)
+    # A kind is a combination of answers, and the result has equally many pairs of each.
+    n_kinds, draws = 4 if variable == "blocked" else 8, _DRAWS * (n + 8)
+    wanted, found = -(-n // n_kinds), [np.empty((0, 5), dtype=int)] * n_kinds
+    for done in range(0, draws, _ROUND):
+        rows, kinds = _draw(variable, sides, line, min(_ROUND, draws - done), rng)
+        found = [
+            np.concatenate([known, rows[kinds == k]])[:wanted] for k, known in enumerate(found)
+        ]
+        if not all(map(len, found)):
+            raise InputError(
+                f"these problems are too few or too alike to balance the answers for {variable!r}. "
+                "They need several values of it, and both answers at empty cells."
+            )
+        if min(map(len, found)) == wanted:
+            break
+    in_turns = np.stack([np.resize(rows, (wanted, 5)) for rows in found], axis=1)
+    own, theirs, values, answers, own_answers = in_turns.reshape(-1, 5)[:n].T
+    pairs = Pairs(sides[1][theirs], sides[0][own], line)
+    return Counterfactuals(variable, pairs, values.copy(), answers > 0, own_answers > 0)
+
+
+def _draw(
+    variable: Variable, sides: list[Problems], line: int, size: int, rng: np.random.Generator
+) -> tuple[Int[np.ndarray, "usable 5"], Int[np.ndarray, "usable"]]:
+    """Return usable random pairs, and the kind of each.
+
+    A row holds the recipient, the donor, the donor's value, the new answer and the old one.
+    """
+    own, theirs = (rng.integers(len(side), size=size) for side in sides)
     own_cells, their_cells = (queried_cells(side, lines_of(side, line)) for side in sides)
     own_cells, their_cells = own_cells[own], their_cells[theirs]
     own_answers, their_answers = (
@@ -83,21 +113,9 @@ def make_counterfactuals(
     answers = rules.candidates(sides[0].grids)[own, cells, digits - 1]
     answers = their_answers if variable == "blocked" else answers
 
-    puzzles = puzzle_ids(np.concatenate([side.grids for side in sides]))
-    usable = puzzles[own] != puzzles[len(sides[0]) + theirs]
+    usable = puzzle_keys(sides[0].grids)[own] != puzzle_keys(sides[1].grids)[theirs]
     usable &= sides[0].empty[own, line - 1] & sides[1].empty[theirs, line - 1]
     usable &= sides[0].grids[own, cells] == 0
     kinds = answers + 2 * own_answers + 4 * their_answers * (variable != "blocked")
-    found = [
-        np.flatnonzero(usable & (kinds == k)) for k in range(4 if variable == "blocked" else 8)
-    ]
-    if not all(map(len, found)):
-        raise InputError(
-            f"these problems are too few or too alike to balance the answers for {variable!r}. "
-            "They need several values of it, and both answers at empty cells."
-        )
-    chosen = np.column_stack([np.resize(each, -(-n // len(found))) for each in found]).ravel()[:n]
-    pairs = Pairs(sides[1][theirs[chosen]], sides[0][own[chosen]], line)
-    return Counterfactuals(
-        variable, pairs, values[variable][chosen].astype(int), answers[chosen], own_answers[chosen]
-    )
+    drawn = np.column_stack([own, theirs, values[variable], answers, own_answers])
+    return drawn[usable], kinds[usable]

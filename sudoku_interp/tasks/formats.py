@@ -61,6 +61,15 @@ class Format:
         return next(name for name, pads in LAYOUTS.items() if pads == (self.pads, self.gap))
 
     @property
+    def description(self) -> str:
+        """The problems of this format in words, with the arguments that make them."""
+        if self.task == "naked_single":
+            return f"Naked Singles with lines={self.lines}, layout={self.layout!r}"
+        if self.task == "hidden_single":
+            return f"Hidden Singles with steps={bool(self.lines)}"
+        return "Full Houses" if self.task == "full_house" else f"the task {self.task!r}"
+
+    @property
     def rules(self) -> Any:
         """The `Task` whose texts have this format."""
         return TASKS.find(self.task)

@@ -28,6 +28,10 @@ MOST_PROBLEMS = 50_000_000
 _ROUND = 4096
 
 
+class NoProblemsError(InputError):
+    """A scope holds too few Hidden Singles to draw from."""
+
+
 def _how_many(n: int) -> int:
     if check_int("the number of problems", n, 1) > MOST_PROBLEMS:
         raise InputError(f"{n:,} problems would be made; the limit is {MOST_PROBLEMS:,}.")
@@ -84,14 +88,20 @@ def hidden_singles(
         np.concatenate(part)[order] for part in zip(*found, strict=True)
     )
 
-    if len(scope.digits) > 1:
-        wanted = rng.permuted(np.tile(scope.digits, (n_pairs, 1)), axis=1)[:, :2]
-        grids, digits = _rename(grids, digits, wanted, rng), wanted
     form = formats.HIDDEN_SINGLE if steps else formats.DIRECT_HIDDEN_SINGLE
-    problems = Problems.about_goals(
+    pairs = Problems.about_goals(
         form, grids.repeat(2, axis=0), digits.ravel(), goals.repeat(2), houses.repeat(2)
-    )[:n]
-    return problems if len(scope.digits) > 1 else problems.with_digit(scope.digits[0])
+    )
+    return renamed_into(pairs, scope.digits, rng)[:n]
+
+
+def renamed_into(pairs: Problems, digits: Sequence[int], rng: np.random.Generator) -> Problems:
+    """Return pairs of problems on one grid each, renamed so that they ask about these digits."""
+    if len(digits) == 1:
+        return pairs.with_digit(digits[0])
+    wanted = rng.permuted(np.tile(digits, (len(pairs) // 2, 1)), axis=1)[:, :2]
+    grids = _rename(pairs.grids[::2], pairs.digits.reshape(-1, 2), wanted, rng)
+    return replace(pairs, grids=grids.repeat(2, axis=0), digits=wanted.ravel())
 
 
 def _those_in(scope: Scope, n: int, draw: Callable[[int], Problems]) -> Problems:
@@ -99,7 +109,7 @@ def _those_in(scope: Scope, n: int, draw: Callable[[int], Problems]) -> Problems
     found: list[Problems] = []
     while (total := sum(map(len, found))) < n:
         if len(found) > 30 and total < len(found):
-            raise InputError(
+            raise NoProblemsError(
                 "hardly any Hidden Single is in this scope or on this side of a split."
             )
         some = draw(2 * min(n + 64, _ROUND))

@@ -13,7 +13,7 @@ from sudoku_interp.sudoku.geometry import COLUMN_OF, DIGITS, HOUSES, N_CELLS, RO
 from sudoku_interp.tasks.batch import AnyProblems, Problems
 from sudoku_interp.tasks.formats import FULL_HOUSE, HIDDEN_SINGLE
 from sudoku_interp.tasks.generate import Seed, make_rng
-from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.pairs import Pairs, TokenPairs
 from sudoku_interp.tasks.roles import EARLIER
 from sudoku_interp.tasks.splits import Scope
 from sudoku_interp.tasks.twins import NoTwinsError
@@ -47,8 +47,8 @@ def make_minimal_pairs(
     "question" or "solution". The recipient lies in `scope`. It has one word of the prompt changed
     (or its digits rotated) where that is enough, and otherwise its house and one of its goal's
     numbers. Problems with no such neighbour are left out. `written` gives each donor another token
-    id at `role`, such as a model's mistake. The pairs are read just before that token, so
-    patch them with `metric=token_difference`.
+    id at `role`, such as a model's mistake. The pairs are read just before that token,
+    and every method's default metric on them is `token_difference`.
     """
     problems, rng = Problems.of(problems), make_rng(seed)
     form, each = problems.format, np.arange(len(problems))
@@ -81,4 +81,6 @@ def make_minimal_pairs(
     }
     if earlier := [N_CELLS + i for i, name in enumerate(list(roles)[:-1]) if "." in name]:
         roles[EARLIER] = earlier
-    return Pairs.from_tokens(donors[found], tokens[nearest, each][found], at - 1, roles)
+    pairs = TokenPairs(donors[found], tokens[nearest, each][found], at - 1, roles, form)
+    pairs.differ_next = True
+    return pairs

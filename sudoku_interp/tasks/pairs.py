@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from copy import copy
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from sudoku_interp.errors import InputError, check_int, listed, unknown
-from sudoku_interp.sudoku.geometry import N_CELLS
-from sudoku_interp.sudoku.puzzles import Puzzles, puzzle_ids
+from sudoku_interp.sudoku.geometry import N_CELLS, Grids
+from sudoku_interp.sudoku.puzzles import Puzzles, puzzle_ids, puzzle_keys, scrambled
 from sudoku_interp.tasks import roles
 from sudoku_interp.tasks.batch import AnyProblems, Problems
+from sudoku_interp.tasks.derived import derived
 from sudoku_interp.tasks.formats import LINE_ROLES, Format
 from sudoku_interp.tasks.roles import Line
-from sudoku_interp.tasks.vocabulary import MAX_TEXT
+from sudoku_interp.tasks.vocabulary import MAX_TEXT, NO, YES
 
 Tokens = Int[np.ndarray, "n pos"]
 
@@ -28,6 +28,12 @@ class Pairs:
     Cells are matched with the same cell, and words with the word of the same role. Where
     `donor_line` differs from `line`, those two lines are matched and no others are.
     """
+
+    #: Whether the two sides differ in their next token, which the default metric then compares.
+    differ_next = False
+    #: The cells' roles and the tokens that may be matched, where other pairs have settled them.
+    _settled_roles: Int[np.ndarray, "n 36"] | None = None
+    _matchable: Bool[np.ndarray, "n pos"] | None = None
 
     def __init__(
         self,
@@ -46,7 +52,8 @@ class Pairs:
         self.line = roles.lines_of(self.recipient, line)
         self.donor_line = roles.lines_of(self.donor, line if donor_line is None else donor_line)
 
-        self._roles_from = self.donor
+    def _arrays(self) -> list[np.ndarray]:
+        return [*self.donor._arrays(), *self.recipient._arrays(), self.line, self.donor_line]
 
     @staticmethod
     def from_tokens(
@@ -59,21 +66,35 @@ class Pairs:
 
         Positions count from the first cell, as in `to_tokens`. `readout` is where to measure, in
         all pairs or in each. `roles` names positions. Besides those, there are "all", "cells",
-        "text", "readout", "r1c1" to "r6c6", and "position36" and so on for the words.
+        "text", "readout", "r1c1" to "r6c6", and "position36" and so on for the words. If the two
+        sides go on with different tokens, other than a yes and a no, the default metric compares
+        those.
         """
-        return _TokenPairs(donor, recipient, readout, roles or {})
+        return TokenPairs(donor, recipient, readout, roles or {})
 
-    def tokens(self, new_words: Sequence[str] = ()) -> Tokens:
-        """Return the recipients' tokens, for a model with these new words."""
-        return self.recipient.tokens_for(new_words)
+    def tokens(self, new_words: Sequence[str] | None = None) -> Tokens:
+        """Return the recipients' tokens: for a model with these new words, or with the task's."""
+        return self.recipient.tokens if new_words is None else self.recipient.tokens_for(new_words)
 
     @property
-    def formats(self) -> set[Format]:
-        return {self.donor.format, self.recipient.format}
+    def format(self) -> Format | None:
+        """The recipients' format. Pairs made from any tokens have none."""
+        return self.recipient.format
+
+    @property
+    def grids(self) -> Grids:
+        """The recipients' grids."""
+        return self.recipient.grids
 
     @property
     def puzzles(self) -> Puzzles:
-        return puzzle_ids(self.recipient.grids)
+        return puzzle_ids(self.grids)
+
+    @property
+    def order(self) -> Int[np.ndarray, "n"]:
+        """An order of the pairs that depends on their content alone, for a method that draws."""
+        rows = np.column_stack([self.reversed().tokens(), self.readout, self.tokens()])
+        return np.lexsort([*rows.T, scrambled(puzzle_keys(self.grids))])
 
     @property
     def answers(self) -> Bool[np.ndarray, "n"]:
@@ -95,7 +116,20 @@ class Pairs:
     def with_donor(self, donor: Problems) -> Pairs:
         """Other donors, while each cell keeps the role that it has now."""
         pairs = Pairs(donor, self.recipient, self.line, self.donor_line)
-        pairs._roles_from = self._roles_from
+        pairs._settled_roles = self._cell_roles
+        return pairs
+
+    def _with_one_set_of_roles(self, copies: int) -> Pairs:
+        """These are some variants of the same pairs, in a row. Give a cell one role in them all."""
+        pairs = Pairs(self.donor, self.recipient, self.line, self.donor_line)
+        first = np.min(np.split(self._cell_roles, copies), axis=0)
+        pairs._settled_roles = np.tile(first, (copies, 1))
+        return pairs
+
+    def _with_own_kind(self, donor: Problems) -> Pairs:
+        """Return donors of the recipients' format, which patch the tokens that are patched now."""
+        pairs = Pairs(donor, self.recipient, self.line)
+        pairs._settled_roles, pairs._matchable = self._cell_roles, self.source >= 0
         return pairs
 
     def __len__(self) -> int:
@@ -105,7 +139,9 @@ class Pairs:
         some = Pairs(
             self.donor[index], self.recipient[index], self.line[index], self.donor_line[index]
         )
-        some._roles_from = self._roles_from[index]
+        for name in ("_settled_roles", "_matchable"):
+            if (settled := getattr(self, name)) is not None:
+                setattr(some, name, settled[index])
         return some
 
     def __repr__(self) -> str:
@@ -114,7 +150,7 @@ class Pairs:
     def reversed(self) -> Pairs:
         return Pairs(self.recipient, self.donor, self.donor_line, self.line)
 
-    @cached_property
+    @derived
     def readout(self) -> Int[np.ndarray, "n"]:
         form = self.recipient.format
         return roles.text_positions(form, self.line, roles.readout_role(form))
@@ -129,7 +165,7 @@ class Pairs:
             raise InputError("all_lines needs donors with the same lines as their recipients.")
         return np.tile(every, (len(self), 1))
 
-    @cached_property
+    @derived
     def source(self) -> Int[np.ndarray, "n pos"]:
         """For each recipient token, the position of its counterpart in the donor, or -1."""
         mine, theirs = self.recipient.format, self.donor.format
@@ -143,15 +179,23 @@ class Pairs:
             source[moved, roles.text_positions(mine, self.line[moved], role)] = (
                 roles.text_positions(theirs, self.donor_line[moved], role)
             )
-        return source
+        return source if self._matchable is None else np.where(self._matchable, source, -1)
 
-    @cached_property
+    @derived
     def _cell_roles(self) -> Int[np.ndarray, "n 36"]:
+        if self._settled_roles is not None:
+            return self._settled_roles
         # A cell that is the blocker on either side counts as the blocker, and so on.
         return np.minimum(
             roles.cell_roles(self.recipient, self.line),
-            roles.cell_roles(self._roles_from, self.donor_line),
+            roles.cell_roles(self.donor, self.donor_line),
         )
+
+    @property
+    def same_layout(self) -> bool:
+        """Whether every token up to the last read-out stands where its counterpart does."""
+        source = self.source[:, : self.readout.max() + 1]
+        return bool((source == np.arange(source.shape[1])).all())
 
     def tokens_with(self, role: str) -> Bool[np.ndarray, "n pos"]:
         return roles.role_mask(self.recipient.format, self.line, self._cell_roles, role)
@@ -214,13 +258,22 @@ def _as_tokens(name: str, given: Any) -> Tokens:
     return tokens.astype(np.int64)
 
 
-class _TokenPairs(Pairs):
-    """Here `donor` and `recipient` are arrays of tokens."""
+class TokenPairs(Pairs):
+    """Here `donor` and `recipient` are arrays of tokens. A format names their words."""
 
     donor: Any
     recipient: Any
+    readout: Any
 
-    def __init__(self, donor: Any, recipient: Any, readout: Any, named: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        donor: Any,
+        recipient: Any,
+        readout: Any,
+        named: Mapping[str, Any],
+        form: Format | None = None,
+    ) -> None:
+        self._format = form
         self.donor, self.recipient = _as_tokens("donor", donor), _as_tokens("recipient", recipient)
         n, length = self.recipient.shape
         if self.donor.shape != (n, length):
@@ -236,26 +289,36 @@ class _TokenPairs(Pairs):
             **dict(zip(roles.GROUP_ROLES, np.s_[:, :N_CELLS, N_CELLS:], strict=True)),
             **{name: at for at, name in enumerate(self._names)},
         }
+        if form:
+            self._names[N_CELLS:] = form.roles
+            self._roles |= {name: at for at, name in enumerate(self._names)}
+        if self.readout.max() + 1 < length:
+            theirs, own = (
+                side[np.arange(n), self.readout + 1] for side in (self.donor, self.recipient)
+            )
+            self.differ_next = bool(
+                (theirs != own).all() and not np.isin([theirs, own], (YES, NO)).all()
+            )
         for name, places in named.items():
             if name == "readout" and listed(places) != read:
                 raise InputError(f"the role 'readout' must stand at the readout, {readout}.")
             self._roles[name] = [check_int(name, at, 0, length - 1) for at in listed(places)]
         self._named = list(named)
 
-    def tokens(self, new_words: Sequence[str] = ()) -> Tokens:
+    def tokens(self, new_words: Sequence[str] | None = None) -> Tokens:
         return self.recipient
 
     @property
-    def formats(self) -> set[Format]:
-        return set()
+    def format(self) -> Format | None:
+        return self._format
 
     @property
     def answers(self) -> Bool[np.ndarray, "n"]:
         raise InputError("pairs made from tokens have no solver's answers. Give problems instead.")
 
     @property
-    def puzzles(self) -> Puzzles:
-        return puzzle_ids(self.recipient[:, :N_CELLS])
+    def grids(self) -> Grids:
+        return self.recipient[:, :N_CELLS]
 
     def __getitem__(self, index: slice | np.ndarray) -> Pairs:
         some = copy(self)

@@ -21,6 +21,8 @@ PLACES = tuple("r{}c{}".format(*cell_at(cell)) for cell in range(N_CELLS))
 GROUP_ROLES = ("all", "cells", "text")
 #: Every token of the lines before the one under study.
 EARLIER = "earlier_lines"
+#: Every token of every line but that one, and every `<PAD>` of a layout.
+OTHER_LINES, PADS = "other_lines", "pad"
 
 Line = int | Sequence[int] | Int[np.ndarray, "n"]
 Lines = Int[np.ndarray, "n"]
@@ -57,7 +59,8 @@ def cell_roles(problems: Problems, lines: Lines) -> Int[np.ndarray, "n 36"]:
 
 
 def role_names(form: Format) -> tuple[str, ...]:
-    return (*GROUP_ROLES, *CELL_ROLES, *((*LINE_ROLES, EARLIER) if form.lines else ()), *form.roles)
+    in_lines = (*LINE_ROLES, EARLIER, OTHER_LINES) if form.lines else ()
+    return (*GROUP_ROLES, *CELL_ROLES, *in_lines, *[PADS] * bool(form.pads), *form.roles)
 
 
 def text_positions(form: Format, lines: Lines, role: str) -> Int[np.ndarray, "n"]:
@@ -79,6 +82,13 @@ def role_mask(
     elif role == EARLIER and form.lines:
         first, at = N_CELLS + form.position("line1.row_word"), np.arange(mask.shape[1])
         mask = (at >= first) & (at < text_positions(form, lines, "row_word")[:, None])
+    elif role == OTHER_LINES and form.lines:
+        for part in LINE_ROLES:
+            mask[:, N_CELLS + form.line_positions(part)] = (
+                np.arange(form.lines) != lines[:, None] - 1
+            )
+    elif role == PADS and form.pads:
+        mask[:, N_CELLS:] = [word == "<PAD>" for _, word in form.slots]
     elif role in PLACES:
         mask[:, PLACES.index(role)] = True
     elif role in CELL_ROLES:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Bool
@@ -74,6 +74,10 @@ class Split:
             check_int(f"the number of held-out {self.kind}", len(values), 1, SIZE - 2)
         elif values:
             raise InputError(f"the {self.kind!r} split holds out no rows or digits to choose.")
+
+    @staticmethod
+    def from_dict(stored: dict[str, Any]) -> "Split":
+        return SPLITS.find(stored["kind"])(**stored)
 
     def require_registered(self) -> None:
         if type(self) is not Split and "_name" not in vars(type(self)):

@@ -45,6 +45,8 @@ class Subjects:
 
     @property
     def metric(self) -> str:
+        if self.pairs.differ_next:
+            return "token difference"
         return "twin difference" if self.are_twins else "logit difference"
 
     def paired(self, values: Float[np.ndarray, "*lead n"]) -> Float[np.ndarray, "*lead m"]:

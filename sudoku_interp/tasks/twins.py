@@ -22,6 +22,7 @@ from sudoku_interp.tasks.generate import (
     hidden_singles,
     make_rng,
 )
+from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.roles import Lines, queried_cells
 from sudoku_interp.tasks.splits import Scope
 
@@ -58,6 +59,11 @@ class Twins:
     @property
     def puzzles(self) -> Puzzles:
         return puzzle_ids(self.blocked.grids)
+
+    @property
+    def order(self) -> Int[np.ndarray, "n"]:
+        """An order of the twins that depends on their content alone, for a method that draws."""
+        return Pairs(self.free, self.blocked, self.line).order
 
     def with_digit(self, digit: int) -> Twins:
         """The rotation of each pair whose candidate is `digit`."""

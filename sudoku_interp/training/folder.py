@@ -13,6 +13,7 @@ from sudoku_interp.model.scoring import Scores
 from sudoku_interp.registry import MissingPluginError
 from sudoku_interp.storage import files
 from sudoku_interp.storage.checkpoints import MODEL_FILE, read_checkpoint
+from sudoku_interp.tasks.conditions import STRICT_SETS
 from sudoku_interp.training.recipes import Recipe
 from sudoku_interp.training.settings import Settings
 from sudoku_interp.training.trainer import Trainer
@@ -85,17 +86,21 @@ class RunFolder:
             np.array_equal(state.get(f"model/{name}", ()), w) for name, w in model.weights.items()
         )
 
-    def curve(self) -> dict[str, list[float]]:
-        """At each validation: the update, the summed loss, and whole-sequence accuracy by set."""
-        log = [json.loads(line) for line in self.log_file.read_text().splitlines()]
-        return {
+    def curve(self) -> dict[str, list[float | None]]:
+        """Return at each validation the update, the summed loss, and each set's accuracy.
+
+        That is of final answers for the strict sets, and of whole sequences for the others.
+        """
+        log = files.read_arrays(self.state_file, "run-state", header_only=True)[0]["log"]
+        curve = {
             "update": [entry["update"] for entry in log],
             "loss": [round(sum(entry["loss"].values()), 4) for entry in log],
-            **{
-                name: [round(entry["validation"][name]["whole_sequence"], 4) for entry in log]
-                for name in log[0]["validation"]
-            },
         }
+        for name in log[-1]["validation"]:
+            measure = "final_answer" if name in STRICT_SETS else "whole_sequence"
+            scores = (entry["validation"].get(name) for entry in log)
+            curve[name] = [score and round(score[measure], 4) for score in scores]
+        return curve
 
     def stints(self) -> list[dict[str, Any]]:
         """Return the device, updates and seconds of each process that has trained here."""

@@ -2,23 +2,24 @@
 
 import time
 from dataclasses import replace
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from sudoku_interp.errors import InputError, check_int
+from sudoku_interp.errors import InputError, check_int, printable
 from sudoku_interp.model.devices import Device, device_name, resolve_device
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import own_modes
+from sudoku_interp.model.modes import own_modes
 from sudoku_interp.model.scoring import score_sets
 from sudoku_interp.storage.files import PathLike, write_bytes
 from sudoku_interp.sudoku.sampling import Pool
-from sudoku_interp.tasks.conditions import Condition, get_condition
+from sudoku_interp.tasks.conditions import STRICT_SETS, Condition, get_condition
 from sudoku_interp.training.folder import RunFolder
 from sudoku_interp.training.recipes import Recipe, get_recipe
 from sudoku_interp.training.settings import Precision, Settings, best_precision
-from sudoku_interp.training.start import copy_weights, starting_model
+from sudoku_interp.training.start import starting_model
 from sudoku_interp.training.trainer import Trainer
 
 _SAVE_SECONDS = 30
@@ -47,8 +48,9 @@ def train(
     keeping its finished model as a snapshot. By default, updates are `compiled` on a GPU in runs
     of 20,000 or more, and a resumed run keeps its choice. The final scores are on problems from
     `pool`: use "validation" while you choose a recipe. `start` is a model, or the name or path of
-    one, whose weights the run begins from; the recipe must be of its size. `seed` draws the first
-    weights and the data. Given a `data_seed`, that draws the problems, their order and the dropout.
+    one, whose weights the run begins from; the recipe must be of its size. What that model has
+    seen does not count as held out. `seed` draws the first weights and the data. Given a
+    `data_seed`, that draws the problems, their order and the dropout.
     """
     target, folder = resolve_device(device), RunFolder(out)
     if snapshot_every is not None:
@@ -71,8 +73,7 @@ def train(
         data_seed,
     )
 
-    gpus = [target] if target.type == "cuda" else []
-    with folder.claimed(), torch.random.fork_rng(gpus), own_modes(target, grad=True):
+    with folder.claimed(), own_modes(target, grad=True):
         if stored := folder.read_settings():
             _check_resumable(stored, wanted, folder)
             folder.require_own_files(stored)
@@ -81,7 +82,7 @@ def train(
                 wanted, target, _compiles(wanted, target, folder) if compiled is None else compiled
             )
             if first:
-                copy_weights(first, trainer.model)
+                trainer.begin_from(first)
             elif wanted.start and not folder.state_file.exists():
                 raise InputError(f"{folder.path} has saved nothing yet. Give its `start` again.")
             _resume(trainer, folder, stored)
@@ -123,6 +124,18 @@ def _resume(trainer: Trainer, folder: RunFolder, stored: Settings | None) -> Non
         folder.write_settings(settings)
 
 
+def _progress_line(entry: dict[str, Any]) -> str:
+    scores = entry["validation"]
+    strict = [
+        f"{name} {scores[name]['final_answer']:.0%}" for name in STRICT_SETS if name in scores
+    ]
+    rest = [f"{k} {v['whole_sequence']:.0%}" for k, v in scores.items() if k not in STRICT_SETS]
+    return (
+        f"update {entry['update']}: loss {sum(entry['loss'].values()):.4f}; "
+        f"strict final answers: {', '.join(strict) or 'none'}; whole sequences: {', '.join(rest)}"
+    )
+
+
 def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progress: bool) -> None:
     settings, console = (
         trainer.settings,
@@ -135,7 +148,7 @@ def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progre
         MofNCompleteColumn(),
         TimeElapsedColumn(),
     )
-    name = f"{settings.condition.name} seed {settings.seed}"
+    name = printable(f"{settings.condition.name} seed {settings.seed}")
     if trainer.done:
         console.print(f"Resuming {name} from update {trainer.done}.", highlight=False)
     # Drawing the bar takes time even where a log file would never show it.
@@ -150,14 +163,11 @@ def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progre
             if snapshot_every and trainer.done % snapshot_every == 0:
                 trainer.described().save(folder.snapshot_file(trainer.done), overwrite=True)
             if validated := trainer.validation_due:
-                entry = trainer.validate()
-                parts = [f"{k} {v['whole_sequence']:.0%}" for k, v in entry["validation"].items()]
-                line = f"update {trainer.done}: loss {sum(entry['loss'].values()):.4f}"
-                console.print(line, *parts, sep=", ", highlight=False, soft_wrap=True)
+                console.print(_progress_line(trainer.validate()), highlight=False, soft_wrap=True)
             if validated or time.monotonic() - saved > _SAVE_SECONDS:
                 folder.save(trainer)
                 saved = time.monotonic()
             bar.update(task, completed=trainer.done, total=trainer.total)
     size = settings.recipe.test_size
     console.print(f"Scoring on {size} {settings.pool} problems a set.", highlight=False)
-    folder.save(trainer, score_sets(trainer.model.eval(), settings.final_sets()))
+    folder.save(trainer, score_sets(trainer.model.eval(), settings.final_sets(trainer.held_out)))

@@ -1,6 +1,6 @@
 """Everything that determines a run."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
 import torch
@@ -8,10 +8,11 @@ import torch
 from sudoku_interp.errors import InputError, check_choice, check_int, make_fields_plain
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.positions import SCHEMES
-from sudoku_interp.model.scoring import generated_sets
 from sudoku_interp.sudoku.sampling import Pool
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.conditions import Condition
+from sudoku_interp.tasks.scored_sets import generated_sets
+from sudoku_interp.tasks.splits import Split
 from sudoku_interp.training.recipes import Recipe
 
 Precision = Literal["float32", "bfloat16"]
@@ -117,11 +118,11 @@ class Settings:
         work = self.config().matrix_weights * self.recipe.batch_size
         return work <= _MOST_WORK_OF_A_SMALL_UPDATE
 
-    def final_sets(self, strict: bool = False) -> dict[str, Problems]:
-        """Return the problems on which the finished model is scored."""
+    def final_sets(self, held_out: Split) -> dict[str, Problems]:
+        """Return the problems on which the finished model is scored, given what it never saw."""
         # Seed 0 of the validation pool decides when a run ends, so it cannot also score the run.
-        seed = 0 if self.pool == "test" else 1
-        return generated_sets(self.condition, self.recipe.test_size, seed, self.pool, strict)
+        seed, condition = 0 if self.pool == "test" else 1, replace(self.condition, split=held_out)
+        return generated_sets(condition, self.recipe.test_size, seed, self.pool)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:

@@ -7,7 +7,7 @@ import torch
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.fast_paths import require_unchanged
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.record import condition_of
 from sudoku_interp.storage.files import PathLike
 from sudoku_interp.tasks.vocabulary import D_VOCAB, word_id
 
@@ -18,8 +18,9 @@ _WORD_AXES = {"embed.W_E": 0, "unembed.W_U": 1, "unembed.b_U": 0}
 
 def starting_model(start: HookedSudokuTransformer | PathLike) -> HookedSudokuTransformer:
     if isinstance(start, str | os.PathLike):
-        return HookedSudokuTransformer.from_pretrained(start, device="cpu", fold_ln=False)
-    check_model(start)
+        start = HookedSudokuTransformer.from_pretrained(start, device="cpu", fold_ln=False)
+    # The run can call nothing held out without knowing what this model has seen.
+    condition_of(start)
     require_unchanged(start, "training from a model's weights")
     return start
 

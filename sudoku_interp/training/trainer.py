@@ -1,7 +1,8 @@
 """The model, its optimisers, and one update at a time."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,30 +12,27 @@ from torch import Tensor
 from sudoku_interp.model.devices import device_name, send
 from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.scoring import (
-    HELD_OUT,
-    WITHIN,
-    Scores,
-    generated_sets,
-    mark_model,
-    summarise,
-    whole_sequence_accuracy,
-)
+from sudoku_interp.model.modes import seeded
+from sudoku_interp.model.record import experience_of
+from sudoku_interp.model.scoring import Scores, mark_model, summarise, whole_sequence_accuracy
 from sudoku_interp.storage.checkpoints import Provenance
+from sudoku_interp.tasks.conditions import HELD_OUT, HIDDEN_SETS, USUAL_HELD_OUT, USUAL_WITHIN
+from sudoku_interp.tasks.experience import Experience
+from sudoku_interp.tasks.scored_sets import Sets, generated_sets, usual_sets
+from sudoku_interp.tasks.splits import Split
 from sudoku_interp.tasks.vocabulary import FIRST_WORD
 from sudoku_interp.training.data import TaskData, training_sets
 from sudoku_interp.training.loss import Batch, CompiledBackpropagation, backpropagate
 from sudoku_interp.training.muon import Muon
 from sudoku_interp.training.settings import Settings
+from sudoku_interp.training.start import copy_weights
 
 
 class Trainer:
-    """Seeds torch's global generator as it goes; `train` restores that afterwards."""
-
     def __init__(self, settings: Settings, device: torch.device, compiled: bool = False) -> None:
         self.settings, recipe = settings, settings.recipe
-        torch.manual_seed(settings.seed)
-        self.model = HookedSudokuTransformer(settings.config()).to(device)
+        with seeded(settings.seed):
+            self.model = HookedSudokuTransformer(settings.config()).to(device)
         for name, weight in self.model.embed.named_parameters():
             if name in ("W_E", "W_candidate"):
                 weight.detach()[FIRST_WORD if name == "W_E" else 0 :] *= recipe.word_scale
@@ -43,9 +41,8 @@ class Trainer:
                 block.load_state_dict(self.model.blocks[0].state_dict())
         sets = training_sets(settings.condition, recipe, settings.seed_of_data)
         self.data = {task: TaskData(p, settings, device) for task, p in sets.items()}
-        self.validation = generated_sets(
-            settings.condition, recipe.validation_size, pool="validation"
-        )
+        #: What the model will have seen. It is not known until a starting model's record is in.
+        self.experience = None if settings.start else Experience.of(settings.condition)
 
         # The compiled loss has no plain path.
         compiled = compiled and not what_is_changed(self.model)
@@ -87,6 +84,27 @@ class Trainer:
         self._began = 0, time.monotonic()
         self._losses: dict[str, list[Tensor]] = {}
 
+    def begin_from(self, first: HookedSudokuTransformer) -> None:
+        copy_weights(first, self.model)
+        own, earlier = Experience.of(self.settings.condition), experience_of(first)
+        self.experience = own.joined(earlier) if earlier else own
+
+    @property
+    def held_out(self) -> Split:
+        """What neither this run nor its starting model has seen, as far as that is known."""
+        return self.experience.split if self.experience else Split()
+
+    @cached_property
+    def validation(self) -> Sets:
+        condition, n = self.settings.condition, self.settings.recipe.validation_size
+        sets = generated_sets(condition, n, pool="validation")
+        if self.held_out != condition.split:
+            unseen = generated_sets(replace(condition, split=self.held_out), n, pool="validation")
+            for name in (HELD_OUT, USUAL_HELD_OUT):
+                sets.pop(name, None)
+                sets |= {name: unseen[name]} if name in unseen else {}
+        return sets
+
     @property
     def total(self) -> int:
         return self.settings.planned + self.extra
@@ -120,11 +138,11 @@ class Trainer:
         recipe = self.settings.recipe
         # Dropout and position labels then depend on the update's number alone, as batches do.
         seeds = np.random.SeedSequence((self.settings.seed_of_data, 2, self.done))
-        torch.manual_seed(int(seeds.generate_state(1)[0]))
         for optimiser in self.optimisers:
             optimiser.zero_grad()
-        batches, half = self.batches(), self.settings.precision == "bfloat16"
-        losses = (self._compiled or backpropagate)(self.model, list(batches.values()), half)
+        with seeded(int(seeds.generate_state(1)[0]), self.model.device):
+            batches, half = self.batches(), self.settings.precision == "bfloat16"
+            losses = (self._compiled or backpropagate)(self.model, list(batches.values()), half)
         if recipe.clip:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip)
         if lost := recipe.weight_decay * (recipe.muon_lr or recipe.adam_lr) * self.rate():
@@ -167,14 +185,15 @@ class Trainer:
         recipe = self.settings.recipe
         more = min(recipe.validate_every, recipe.max_updates - self.total)
         if self.done == self.subtasks_first and 2 * self.done < recipe.max_updates:
-            subtasks = min(
-                value for name, value in accuracy.items() if name not in (WITHIN, HELD_OUT)
-            )
+            subtasks = min(value for name, value in accuracy.items() if name not in HIDDEN_SETS)
             if subtasks < recipe.curriculum_accuracy:
                 self.subtasks_first += more
                 self.extra += more
                 return
-        if self.done == self.total - self.decay_length and accuracy[WITHIN] < recipe.decay_accuracy:
+        if (
+            self.done == self.total - self.decay_length
+            and accuracy[USUAL_WITHIN] < recipe.decay_accuracy
+        ):
             self.extra += more
         if self.done == self.total and self._falls_short():
             self.extra += self.decay_length
@@ -184,9 +203,9 @@ class Trainer:
         recipe = self.settings.recipe
         if not recipe.goal_accuracy or self.total + self.decay_length > recipe.max_updates:
             return False
-        sets = generated_sets(self.settings.condition, recipe.test_size, pool="validation")
+        sets = usual_sets(self.settings.condition, recipe.test_size, pool="validation")
         self.model.eval()
-        trained = (problems for name, problems in sets.items() if name != HELD_OUT)
+        trained = (problems for name, problems in sets.items() if name != USUAL_HELD_OUT)
         short = any(whole_sequence_accuracy(self.model, p) < recipe.goal_accuracy for p in trained)
         self.model.train()
         return short
@@ -195,7 +214,9 @@ class Trainer:
         """The model, with its provenance brought up to date."""
         s = self.settings
         run = s.condition, asdict(s.recipe), s.seed, self.done, s.precision
-        self.model.provenance = Provenance(*run, scores or {}, s.beginning, s.data_seed)
+        self.model.provenance = Provenance(
+            *run, scores or {}, s.beginning, s.data_seed, self.experience
+        )
         return self.model
 
     def stints(self) -> list[dict[str, Any]]:
@@ -218,6 +239,7 @@ class Trainer:
         tensors |= {f"losses/{task}": torch.stack(values) for task, values in self._losses.items()}
         header = {key: getattr(self, key) for key in ("done", "extra", "subtasks_first", "log")}
         header |= {"stints": self.stints(), "settings": asdict(self.settings)}
+        header["experience"] = self.experience and asdict(self.experience)
         return header, {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
     def restore(self, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
@@ -235,4 +257,6 @@ class Trainer:
         self._losses = {task: list(v.to(self.model.device)) for task, v in under("losses/").items()}
         self.done, self.extra, self.log = header["done"], header["extra"], header["log"]
         self.subtasks_first = header["subtasks_first"]
+        if stored := header.get("experience"):
+            self.experience = Experience.from_dict(stored)
         self._earlier_stints, self._began = header.get("stints", []), (self.done, time.monotonic())

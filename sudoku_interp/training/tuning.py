@@ -10,10 +10,14 @@ import torch
 from sudoku_interp.errors import InputError, check_float, check_int, listed, unknown
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model, own_modes, uncompiled
-from sudoku_interp.model.scoring import HELD_OUT, generated_sets
+from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.modes import own_modes, seeded, uncompiled
+from sudoku_interp.model.record import condition_of, experience_of
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems, batches
+from sudoku_interp.tasks.conditions import USUAL_HELD_OUT
+from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.scored_sets import usual_sets
 from sudoku_interp.training.loss import Batch, task_losses
 
 _MOST_REHEARSED = 20_000
@@ -55,6 +59,7 @@ def fine_tune(
 
     `weights` are names or patterns such as "blocks.0.attn.*". Each update takes a batch of each
     format in `problems`, and with `rehearse` one of each task that the model was trained on.
+    The copy's record takes in `problems`, so what they show it is no longer held out.
     """
     check_model(model)
     steps, batch_size = check_int("steps", steps, 1), check_int("batch_size", batch_size, 1)
@@ -68,16 +73,18 @@ def fine_tune(
         raise InputError("no problems were given.")
     forms = dict.fromkeys(part.format for part in given)
     sets = [Problems.of([part for part in given if part.format == form]) for form in forms]
-    if rehearse and source:
+    sets = [some[Pairs(some, some).order] for some in sets]
+    experience = experience_of(model)
+    if rehearse and not model._is_untrained():
         size = min(steps * batch_size, _MOST_REHEARSED)
-        known = generated_sets(source.condition, size, seed, pool="train")
-        sets += [some for name, some in known.items() if name != HELD_OUT]
+        known = usual_sets(condition_of(model), size, seed, pool="train")
+        sets += [some for name, some in known.items() if name != USUAL_HELD_OUT]
+    for some in sets:
+        experience = experience and experience.with_problems(some)
 
     tuned = model._copy().train()
     optimiser = torch.optim.Adam(trained := _chosen(tuned, weights), rate)
-    gpus = [model.device] if model.device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), own_modes(model.device, grad=True), uncompiled():
-        torch.manual_seed(seed)
+    with seeded(seed, model.device), own_modes(model.device, grad=True), uncompiled():
         for step in range(steps):
             drawn = [_batch(tuned, some[rng.integers(len(some), size=batch_size)]) for some in sets]
             task_losses(tuned, drawn).sum().backward()
@@ -88,5 +95,9 @@ def fine_tune(
     tuned.require_finite(f"fine-tuning at a rate of {rate:g} diverged, so the copy")
     if source:
         edit = f"fine-tuned {', '.join(listed(weights))} for {steps} updates"
-        tuned.provenance = replace(source, scores={}, edits=[*source.edits, edit])
+        tuned.provenance = replace(
+            source, scores={}, edits=[*source.edits, edit], experience=experience
+        )
+    else:
+        tuned._first_samples = {}
     return tuned.requires_grad_().eval()

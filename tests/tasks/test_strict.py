@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 
 import sudoku_interp as si
 from sudoku_interp.cli.app import app
-from sudoku_interp.model.scoring import puzzle_sets
 from sudoku_interp.sudoku import rules
 from sudoku_interp.sudoku.sampling import in_pool
+from sudoku_interp.tasks.scored_sets import puzzle_sets
 from sudoku_interp.training.data import training_sets
 
 HOUSES = ("row", "column", "box")

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import sudoku_interp as si
 from sudoku_interp import FullHouse, Grid, HiddenSingle, InputError, NakedSingle, Problems, Scope
-from sudoku_interp.model.scoring import generated_sets
 from sudoku_interp.sudoku.geometry import HOUSES, cell_at
 from sudoku_interp.sudoku.symmetry import random_cell_order, random_names, relabel
 from sudoku_interp.tasks.generate import every_hidden_single, full_houses_on
+from sudoku_interp.tasks.scored_sets import generated_sets
 from sudoku_interp.training.data import training_sets
 
 CELLS = [(row, column) for row in range(1, 7) for column in range(1, 7)]

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 import sudoku_interp as si
 from sudoku_interp.model.generation import generate, generate_answers_first
 from sudoku_interp.model.kv_cache import KeyValueCache
-from sudoku_interp.model.scoring import mark_model, scoring_ids
+from sudoku_interp.model.scoring import mark_model
 from sudoku_interp.sweeps.plan import SweepFile
 from sudoku_interp.training.settings import Settings
 from sudoku_interp.training.trainer import Trainer

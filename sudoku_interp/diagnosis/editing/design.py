@@ -9,8 +9,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from sudoku_interp.model.devices import send
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
-from sudoku_interp.model.scoring import scoring_ids
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.record import condition_of
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks import generate
 from sudoku_interp.tasks.batch import Problems
@@ -22,11 +22,13 @@ def _prompt(form: Format) -> Int[np.ndarray, "2"]:
     return N_CELLS + np.array([form.position("candidate"), form.position("question")])
 
 
-def _position_ids(model: HookedSudokuTransformer, n: int, length: int) -> Int[Tensor, "n max_text"]:
-    ids = scoring_ids(model, n, length)
+def _position_ids(
+    model: HookedSudokuTransformer, problems: Problems, length: int
+) -> Int[Tensor, "n max_text"]:
+    ids = model.drawn_ids(send(problems.grids, model.device), length)
     if ids is None:
-        ids = model.positions.ids(1, MAX_TEXT, model.device).expand(n, -1)
-    return ids.to(model.device)
+        ids = model.positions.ids(1, MAX_TEXT, model.device).expand(len(problems), -1)
+    return ids
 
 
 class Design:
@@ -64,11 +66,8 @@ class Design:
         self.readouts = N_CELLS + HIDDEN_SINGLE.line_positions("readout")
         self.naked_rows = np.arange(len(self.tokens))[-len(sets[-1]) :]
 
-        # Learned labels depend on a text's length, so each set takes its rows from its own draw.
-        sizes = list(map(len, sets[1:]))
-        draws = [_position_ids(model, sum(sizes), len(s.format)) for s in sets[1:]]
-        ids = torch.cat([draw.split(sizes)[i] for i, draw in enumerate(draws)])
-        self.ids, self._naked_ids = torch.cat([ids[:n], ids]), draws[-1][:n]
+        self.ids = torch.cat([_position_ids(model, s, len(s.format)) for s in sets])
+        self._naked_ids = _position_ids(model, base, len(sets[-1].format))
 
     def naked(self, hidden: Problems) -> Iterator[tuple[Tensor, Tensor, Int[np.ndarray, "at"]]]:
         """Tokens and ids of Naked Singles that mirror some rows, and the positions to take.

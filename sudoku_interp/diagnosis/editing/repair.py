@@ -1,6 +1,5 @@
 """Try a few edits, and keep the best that leaves the trained tasks as they were."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,19 +12,26 @@ from sudoku_interp.diagnosis.editing.refit import Refitter, Weights
 from sudoku_interp.errors import InputError, check_int, listed
 from sudoku_interp.model.block import unrotated
 from sudoku_interp.model.fast_paths import what_is_changed
-from sudoku_interp.model.hooked import HookedSudokuTransformer, condition_of
+from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model, measuring
 from sudoku_interp.model.memory import most_under_own_budget
-from sudoku_interp.model.scoring import HELD_OUT, WITHIN, generated_sets, whole_sequence_accuracy
+from sudoku_interp.model.record import condition_of
+from sudoku_interp.model.scoring import whole_sequence_accuracy
+from sudoku_interp.tasks.conditions import USUAL_HELD_OUT, USUAL_WITHIN
+from sudoku_interp.tasks.scored_sets import usual_sets
 
 #: What an edit may cost each trained task, on the problems that choose it. For Hidden Singles that
 #: is under one point, because the best of several edits does a little worse on fresh problems.
-_MOST_LOSS, _MOST_SUBTASK_LOSS = {WITHIN: 0.007}, 0.025
+_MOST_LOSS, _MOST_SUBTASK_LOSS = {USUAL_WITHIN: 0.007}, 0.025
 #: From the boldest edit to the most careful.
 _CARES, _DRAFT_CARE = (20.0, 50.0, 150.0, 600.0), 10.0
 #: An aimed head gets this share of the attention that it gives the digit in a Naked Single.
 _AIM = 0.5
 USUAL_PUZZLES, _MOST_PUZZLES = 256, 2048
+
+
+class NoEditError(InputError):
+    """No edit that was tried is both a gain and safe."""
 
 
 def why_not_repair(model: HookedSudokuTransformer, n: int) -> str | None:
@@ -66,8 +72,8 @@ class _Search:
         self, model: HookedSudokuTransformer, layers: list[int], n: int, seed: int
     ) -> None:
         self.model, self.layers = model._copy(), layers
-        sets = generated_sets(condition_of(model), 4 * n, seed, pool="validation")
-        sizes = {WITHIN: 4 * n, HELD_OUT: 2 * n}
+        sets = usual_sets(condition_of(model), 4 * n, seed, pool="validation")
+        sizes = {USUAL_WITHIN: 4 * n, USUAL_HELD_OUT: 2 * n}
         self.sets = {name: problems[: sizes.get(name, n)] for name, problems in sets.items()}
         self.before = {name: self.accuracy(self.model, name) for name in self.sets}
         self.design = Design(self.model, n, np.random.default_rng((seed, 13)))
@@ -82,14 +88,14 @@ class _Search:
         edits = [f"aimed L0H{head} at the candidate" for head in plan.heads]
         places = "prompt and read-outs" if plan.prompt else "read-outs"
         edits.append(f"refitted {count} matrices to the Naked Single's {places}")
-        return _Trial(plan, model, edits, self.accuracy(model, HELD_OUT))
+        return _Trial(plan, model, edits, self.accuracy(model, USUAL_HELD_OUT))
 
     def is_safe(self, trial: _Trial) -> bool:
         return all(
             self.before[name] - self.accuracy(trial.model, name)
             <= _MOST_LOSS.get(name, _MOST_SUBTASK_LOSS)
             for name in sorted(
-                self.sets.keys() - {HELD_OUT}, key=lambda name: (name == WITHIN, name)
+                self.sets.keys() - {USUAL_HELD_OUT}, key=lambda name: (name == USUAL_WITHIN, name)
             )
         )
 
@@ -112,7 +118,7 @@ class _Search:
             emphasis = self.refitter.emphasis(draft.model)
             for care in _CARES:
                 trial = self.fit(draft.plan, care, emphasis)
-                if trial.held_out <= self.before[HELD_OUT]:
+                if trial.held_out <= self.before[USUAL_HELD_OUT]:
                     break
                 if self.is_safe(trial):
                     return trial
@@ -140,7 +146,7 @@ def repair(
     """Return an edited copy, whose Hidden Singles on held-out digits take the Naked Single's route.
 
     The edit is fitted to the model's own activations on `n` validation puzzles, in `layers` or else
-    all. `provenance.edits` says what changed. If no edit is safe, it warns and makes none.
+    all. `provenance.edits` says what changed. If no edit is safe, it raises `InputError`.
     """
     check_model(model)
     model.require_eval("a repair")
@@ -155,8 +161,7 @@ def repair(
         raise InputError("layers is empty, so nothing would be edited.")
     edited = best_edit(model, chosen, n, check_int("the sample seed", sample_seed, 0))
     if edited is None:
-        warnings.warn(
-            "no edit gained on held-out digits without a loss elsewhere; the copy is unedited.",
-            stacklevel=2,
+        raise NoEditError(
+            "no edit was found that gains on held-out digits without a loss elsewhere."
         )
-    return model._copy() if edited is None else edited
+    return edited

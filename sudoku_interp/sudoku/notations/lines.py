@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby, islice
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.sudoku.geometry import N_CELLS, SIZE
@@ -19,6 +20,9 @@ from sudoku_interp.sudoku.notations.cells import (
 from sudoku_interp.sudoku.notations.rows import Row, boxed_cells, grids_in_rows
 
 _LONGEST_LINE = 200_000
+#: The most lines that one quoted field may span.
+_LONGEST_FIELD = 1000
+_SPACED = re.compile(r"(?=.*[1-6])[1-6 ]{1,6}| {6}")
 _BARS = str.maketrans(dict.fromkeys("│┃║¦", "|"))
 _COMMENT = re.compile(r"(^|\s)(#|//).*")
 _RULE = re.compile(r"[\s|+:*.'=\u2500-\u257f-]*")
@@ -42,8 +46,10 @@ def grids_in_lines(text: str) -> Iterator[tuple[str, list[Value]]]:
             )
     dash_is_blank = any(re.fullmatch(r"(?=.*-)(?=.*[1-9])[\s|1-9-]*", line) for line in lines)
     runs: list[list[Row]] = [[]]
-    column = None
-    for number, whole_line in enumerate(lines, start=1):
+    column, spaced = None, _rows_with_spaces(lines)
+    numbered = enumerate(lines, start=1)
+    for number, whole_line in numbered:
+        whole_line = spaced.get(number) or _record(lines, number, numbered, column)
         header = _header(whole_line)
         line = (
             whole_line if column and whole_line.strip()[:1] != "#" else _COMMENT.sub("", whole_line)
@@ -68,6 +74,36 @@ def grids_in_lines(text: str) -> Iterator[tuple[str, list[Value]]]:
         if cells:
             yield f"line {number}", cells
     yield from grids_in_rows(runs)
+
+
+def _record(
+    lines: list[str], number: int, rest: Iterator[tuple[int, str]], column: _Column | None
+) -> str:
+    """Return a line, or a table's whole record if a quoted field runs on into the `rest`."""
+    line = lines[number - 1]
+    delimiter = column.delimiter if column else _delimiter(line)
+    if not delimiter or '"' not in line or line.lstrip().startswith(("#", "//")):
+        return line
+    later = (lines[i] for i in range(number - 1, min(len(lines), number + _LONGEST_FIELD)))
+    reader = csv.reader(later, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        next(reader)
+    except csv.Error:
+        return line
+    return " ".join([line, *(text for _, text in islice(rest, reader.line_num - 1))])
+
+
+def _rows_with_spaces(lines: list[str]) -> dict[int, str]:
+    """Return, by line number, the rows of grids that have a space for each empty cell.
+
+    Such a grid is six lines of digits and spaces. A line may end early, unless it has no digit.
+    """
+    rows: dict[int, str] = {}
+    for is_row, group in groupby(enumerate(lines, 1), lambda row: bool(_SPACED.fullmatch(row[1]))):
+        run = dict(group)
+        if is_row and len(run) % SIZE == 0 and any(" " in row.rstrip() for row in run.values()):
+            rows |= {number: row.ljust(SIZE).replace(" ", ".") for number, row in run.items()}
+    return rows
 
 
 def _is_rule(line: str, dash_is_blank: bool) -> bool:
