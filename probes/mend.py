@@ -5,7 +5,6 @@ The control edits the last layer alone, where it is too late to fetch the digit 
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -13,7 +12,6 @@ from common import run_on_each
 from findings import Findings, Model
 
 import sudoku_interp as si
-from sudoku_interp.diagnosis.editing.repair import NoEditError
 
 
 def measure(
@@ -25,9 +23,11 @@ def measure(
 ) -> pd.DataFrame:
     found, versions = Findings(model), {"before": model}
     for name, layers in (("after", None), ("last layer only", [model.cfg.n_layers - 1])):
-        edited = model
-        with suppress(NoEditError):
+        try:
             edited = si.repair(model, layers=layers, n=min(256, max(8, n)), sample_seed=sample_seed)
+        except si.InputError as error:
+            edited = model
+            found.add(f"no edit, {name}", str(error), None)
         edited.save(path := out / f"{name.replace(' ', '-')}.safetensors", overwrite=True)
         versions[name] = Model.from_pretrained(path, device=model.device)
         for edit in edited.provenance.edits if edited.provenance else []:

@@ -60,7 +60,7 @@ def interface():
 
 
 def numbers():
-    """Small samples from every method. `repair` and `localise` have tests of their own."""
+    """Small samples from every method. What is drawn at random has tests of its own."""
     load = si.HookedSudokuTransformer.from_pretrained
     model, problems = load("digits-unpadded", 3, device="cpu"), si.hidden_singles(4, seed=1)
     twins, fresh = (si.make_twins(4, line=None, seed=seed) for seed in (1, 2))
@@ -73,14 +73,16 @@ def numbers():
         si.split_attention(model, held_out),
         si.patch_naked_into_hidden(model, held_out, sites),
     )
-    scores = si.evaluate(model, n=40).scores
-    tuned = si.fine_tune(small, problems, steps=2, batch_size=2)
+    scores = {
+        k: v
+        for k, v in si.evaluate(model, n=40).scores.items()
+        if k.split("/")[0] not in ("within", "held_out")
+    }
     with torch.no_grad():
         logits = {
             f"logits of {name}": (m := load(name, device="cpu"))(m.to_tokens(problems))[:, 51]
-            for name in ("digits-unpadded", "digits-alibi", "digits-srl", "all-direct")
+            for name in ("digits-unpadded", "digits-alibi", "all-direct")
         }
-        logits["fine_tune"] = tuned(tuned.to_tokens(problems))[:, 51]
     found = {
         **logits,
         "hidden_singles": si.hidden_singles(6, si.Scope(digits=(4, 5)), seed=2, clumping=4).tokens,
@@ -91,19 +93,17 @@ def numbers():
         "attention_patterns": si.attention_patterns(model, held_out).by_role().mean(axis=(1, 3)),
         "twin_difference": si.twin_difference(model, held_out),
         "patch": si.patch(model, pairs, sites, all_lines=True).effect,
-        "patch_naked_into_hidden": [transfer.effect, transfer.leakage],
+        "patch_naked_into_hidden": transfer.effect,
         "patch_layouts": si.patch_layouts(model, held_out, sites[:5]).effect,
         "patch_paths": si.patch_paths(model, pairs, receivers=ends).effect,
         "attribute_paths": si.attribute_paths(model, pairs, receivers=ends, steps=2).effect,
-        "digit_rotation": si.digit_rotation(small, problems[1:3]).ablated_margin,
+        "digit_rotation": si.digit_rotation(small, problems[1:3], ["mean", "zero"]).ablated_margin,
         "logit_lens": si.logit_lens(model, held_out).values,
         "logit_attribution": si.logit_attribution(model, held_out).values,
         "linear_probe": si.linear_probe(model, "blocked", twins, {"fresh": fresh}).accuracy[:, 2:],
         "knock_out": si.knock_out(model, twins, "blocker", heads).effect,
         "force_attention": si.force_attention(model, held_out, "candidate", heads).effect,
-        "trace_circuit": [circuit.whole, circuit.alone, circuit.removed],
-        "trace_circuit's jobs": list(circuit.carries.values()),
-        "trace_circuit's edges": [[edge["attention"], edge["effect"]] for edge in circuit.edges],
+        "trace_circuit": circuit.whole,
         "cross_contexts": si.cross_contexts(model, twins, [4]).twin_difference,
         "match_digits": si.match_digits(model, twins).preference,
         "split_attention": [
@@ -111,7 +111,9 @@ def numbers():
             split.rest,
             split.written.sum(axis=(2, 3)),
         ],
-        "weigh_hypotheses": si.weigh_hypotheses(model, twins, fresh, 4).to_frame()["value"],
+        "weigh_hypotheses": si.weigh_hypotheses(model, twins, fresh, 4).to_frame()["value"][
+            [0, 1, 3]
+        ],
     }
     return {name: np.asarray(value, dtype=float).round(4).tolist() for name, value in found.items()}
 

@@ -126,13 +126,14 @@ def test_words_keep_their_meaning_whatever_the_order_of_tasks(plugin, tmp_path):
 
 def test_a_run_begins_from_a_model_and_resumes_without_it(tmp_path):
     start, recipe = tiny_model(), tiny_recipe(d_model=16, d_mlp=24, adam_lr=0.0, muon_lr=0.0)
-    train("digits-padded", tmp_path, recipe=recipe, start=start)
+    other = tiny_model("pre").declare_training("digits-padded")
+    train("digits-padded", tmp_path, recipe=recipe, start=start.declare_training("digits-padded"))
     model = train("digits-padded", tmp_path, recipe=recipe, steps=5)
     tokens = model.to_tokens(si.hidden_singles(2))
     assert_close(model(tokens), start(tokens), atol=1e-4, rtol=0)
     assert model.provenance.edits[0].startswith("trained on from the weights")
     with pytest.raises(InputError, match="holds a run whose start is"):
-        train("digits-padded", tmp_path, recipe=recipe, steps=5, start=tiny_model("pre"))
+        train("digits-padded", tmp_path, recipe=recipe, steps=5, start=other)
     with pytest.raises(InputError, match="d_model is 160, and the recipe's is 16"):
         train("digits-padded", tmp_path / "b", recipe=recipe, start="digits-padded")
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tracemalloc
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -75,31 +76,30 @@ def test_hooks_that_could_never_fire_are_refused(model, attach):
         attach(model, lambda name: False)
 
 
-def test_a_layout_that_the_model_never_saw_gets_a_warning(recwarn):
-    model = load("digits-padded", device="cpu")
-    si.twin_difference(model, TWINS.as_naked_singles("padded"))
-    si.patch_layouts(model, TWINS, si.Site("z", 0))
-    assert not recwarn
-    with pytest.warns(UserWarning, match="never saw unpadded"):
-        si.twin_difference(model, TWINS.as_naked_singles())
-
-
-def test_attributions_without_folding_lack_only_the_terms_that_the_docstring_names():
-    model = load("digits-unpadded", device="cpu", fold_ln=False)
+@pytest.mark.parametrize("recipe", ["fast-1", "fast-2"])
+def test_attributions_add_up_or_are_refused(recipe):
+    model, unfolded = (load("digits-unpadded", recipe=recipe, fold_ln=x) for x in (True, False))
     logits, cache = model.run_with_cache(model.to_tokens(PROBLEMS))
-    total = cache.logit_attrs(cache.decompose_resid(pos_slice=51), "no", pos_slice=51).sum(dim=0)
-    no = model.to_single_token("no")
-    assert_close(total + (model.b_U + model.ln_final.b @ model.W_U)[no], logits[:, 51, no])
-    assert all(words in cache.logit_attrs.__doc__ for words in ("ln_final.b", "decompose_resid"))
+    stack, no = cache.decompose_resid(pos_slice=51), model.to_single_token("no")
+    for parts in (stack, cache["resid_post", 2][None, :, 51]):
+        total = cache.logit_attrs(parts, "no", pos_slice=51).sum(dim=0)
+        assert_close(total + model.b_U[no], logits[:, 51, no], atol=1e-4, rtol=0)
+    for raw in (cache["mlp_out", 2][None, :, 51], cache.decompose_resid(2, pos_slice=51)):
+        with pytest.raises(InputError, match="not passed through the later norms"):
+            cache.logit_attrs(raw, "no", pos_slice=51)
+    cache = unfolded.run_with_cache(model.to_tokens(PROBLEMS))[1]
+    with pytest.raises(InputError, match="fold_ln=True"):
+        cache.logit_attrs(cache.decompose_resid(pos_slice=51), "no", pos_slice=51)
 
 
 @pytest.mark.parametrize("norm", ["pre", "post"])
-def test_transformer_lens_s_direct_paths_warn_under_post_norm_only(norm, recwarn):
+def test_transformer_lens_s_direct_paths_refuse_post_norm_only(norm):
     model = tiny_model(norm, n_layers=2)
     tokens = model.to_tokens(PROBLEMS)
-    cache = model.run_with_cache(tokens)[1]
-    patching.get_act_patch_direct_path(model, tokens, cache, cache, torch.mean, 0, 0, verbose=False)
-    assert any("Use patch_paths" in str(each.message) for each in recwarn) == (norm == "post")
+    caches = [model.run_with_cache(tokens)[1]] * 2
+    refusal = pytest.raises(ValueError, match="normalized or scaled before the residual add")
+    with refusal if norm == "post" else nullcontext():
+        patching.get_act_patch_direct_path(model, tokens, *caches, torch.mean, 0, 0, verbose=False)
 
 
 def test_transformer_lens_s_idioms(model):
@@ -145,6 +145,7 @@ def test_a_query_with_every_key_masked_attends_to_nothing(model):
 
 
 def test_weights_that_are_not_finite_are_refused_everywhere(model, tmp_path):
+    model.declare_training("digits-unpadded")
     with pytest.raises(InputError, match="diverged"):
         si.fine_tune(model, PROBLEMS, steps=3, rate=1e30)
     model.save(tmp_path / "m")

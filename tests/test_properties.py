@@ -266,7 +266,9 @@ def test_each_control_fails_an_untrained_model(failing, seed):
     many, new = si.make_twins(200, seed=1), si.make_twins(100, seed=2)
     probe = si.linear_probe(model, "blocked", many, {"new": new}).to_frame()
     assert (probe["low"] < probe["chance"] + 0.05).all()
-    train, test = (si.make_counterfactuals("candidate", side.free, 64) for side in (many, new))
+    train, test = (
+        si.make_counterfactuals("candidate", si.hidden_singles(200, seed=s), 64) for s in (1, 2)
+    )
     found = si.find_subspace(model, STREAM, train, {"new": test}, epochs=2).to_frame()
     assert (found["low"] <= 0.5).all()
     for pair in ((failing, model), (model, failing)):

@@ -22,7 +22,7 @@ from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.methods.attention_patterns import attention_patterns
 from sudoku_interp.methods.cross_task_patching import naked_twins
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.record import condition_of
+from sudoku_interp.model.record import condition_of, has_condition
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import DIGITS
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
@@ -170,7 +170,7 @@ def compare_models(
     turns = np.fromiter(cycle(DIGITS), int, len(twins)) - twins.blocked.digits
     twins = Twins(twins.blocked.rotate(turns), twins.free.rotate(turns), twins.line)
     tasks = {"Hidden Single": [twins, twins]}
-    if all(condition_of(each).has_subtasks for each in models):
+    if all(has_condition(each) and condition_of(each).has_subtasks for each in models):
         tasks["Naked Single"] = [naked_twins(each, twins) for each in models]
     sides = [(each, [own[i] for own in tasks.values()]) for i, each in enumerate(models)]
 

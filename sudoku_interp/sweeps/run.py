@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
@@ -35,7 +35,7 @@ class SweepResult:
     #: Why each failed job failed. The same call tries them again.
     failed: dict[str, str]
     #: Finished jobs in the folder that the file no longer asks for, and that the table lacks.
-    left_out: list[str]
+    left_out: list[str] = field(default_factory=list)
 
 
 def sweep(

@@ -77,7 +77,7 @@ def test_evaluate_on_puzzles(run, tmp_path):
         "scores"
     ]
     questions = 3 * sum(len(GRID.candidates((r, c))) for r in range(1, 7) for c in range(1, 7))
-    assert scores["within"]["n"] + scores["held_out"]["n"] == questions
+    assert scores["usual_within"]["n"] + scores["usual_held_out"]["n"] == questions
 
 
 @pytest.mark.slow
@@ -143,3 +143,27 @@ def test_light_commands_do_not_import_torch(arguments):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "matplotlib", "pandas"}
+
+
+def test_a_users_control_characters_reach_no_terminal(run, tmp_path, capsys):
+    name = "x\x1b[2J\x9b\u202e"
+    condition = si.Condition(name, si.Split("digits", (4, 5)))
+    si.train(condition, "run", recipe=tiny_recipe(), steps=1)
+    outputs = [
+        capsys.readouterr(),
+        run("evaluate", "run", "--problems", "2"),
+        run("localise", "run", "--twins", "2"),
+        run("train", "digits-padded", "--out", "run", status=2),
+        run("grids", name, status=2),
+    ]
+    for text in map("".join, outputs):
+        assert r"x\x1b[2J\x9b\u202e" in text
+        assert not set(text) & set("\x1b\x9b\u202e")
+
+
+def test_a_name_that_is_shipped_and_also_a_run_here_is_refused(run):
+    si.train("digits-hs-only", "digits-padded", recipe=tiny_recipe(), steps=1, progress=False)
+    assert "./digits-padded" in run("evaluate", "digits-padded", status=2).err
+    few = "--problems", "2"
+    assert run("evaluate", "./digits-padded", *few).out.startswith("digits-hs-only")
+    assert run("evaluate", "digits-padded", "--seed", "0", *few).out.startswith("digits-padded")

@@ -96,7 +96,7 @@ def test_the_report_saves_loads_and_needs_no_network(tmp_path, diagnosis):
     assert not re.search(
         r"""(src|href)=["']?(https?:)?//""", re.sub(r"(?s)<script.*</script>", "", page)
     )
-    assert stored["format_version"] == 3
+    assert stored["format_version"] == 4
     assert stored["headline"] == diagnosis.headline
     assert si.Diagnosis.load(tmp_path).report["cases"] == diagnosis.report["cases"]
     with pytest.raises(InputError, match="already holds a report"):
@@ -169,13 +169,16 @@ def test_choosing_and_confirming_share_no_puzzle():
     ("held_out", "n", "naked", "falls", "fails"),
     [(0.85, 1000, 0.99, True, True), (0.86, 1000, 1, False, False), (0.5, 1000, 0.9, True, False)],
 )
-def test_the_rule_for_failing(held_out, n, naked, falls, fails):
+@pytest.mark.parametrize("falling", ["held_out", "usual_held_out"])
+def test_the_rule_for_failing(held_out, n, naked, falls, fails, falling):
     def score(value):
         return {"n": n, "whole_sequence": value, "final_answer": value}
 
     scores = {
-        "within": score(1.0),
-        "held_out/digit 4": score(held_out),
+        **dict.fromkeys(
+            ["within", "held_out/digit 4", "usual_within", "usual_held_out/digit 4"], score(1.0)
+        ),
+        f"{falling}/digit 4": score(held_out),
         "naked_single/digit 4": score(naked),
     }
     entry = Case(si.Split("digits", (4,)), 4).accuracy(scores)

@@ -18,13 +18,15 @@ from numpy.testing import assert_allclose
 
 import sudoku_interp as si
 from sudoku_interp import InputError
-from sudoku_interp.storage.checkpoints import Provenance
 from sudoku_interp.tasks.vocabulary import YES
 
 Model = si.HookedSudokuTransformer
 HEAD = si.Site("z", 0, "readout", 1)
 STREAM, NEURON = si.Site("resid_pre", 1, "readout"), si.Site("pre", 1, "readout", neuron=0)
-SWAPS = si.make_counterfactuals("row", si.hidden_singles(200), 8)
+SWAPS, NEW_SWAPS = (
+    si.make_counterfactuals("row", si.hidden_singles(200, seed=seed), 8) for seed in (0, 1)
+)
+FRESH = si.make_twins(2, seed=1000)
 
 
 def weights(model):
@@ -39,7 +41,7 @@ def pairs(t):
 
 def features(model, twins):
     pytest.importorskip("sae_lens")
-    return si.train_features(model, STREAM, twins, twins, features=4, k=2, steps=1).margins[[0, 3]]
+    return si.train_features(model, STREAM, twins, FRESH, features=4, k=2, steps=1).margins[[0, 3]]
 
 
 def with_ids(reply):
@@ -64,18 +66,20 @@ METHODS = {
     "digit_rotation": lambda m, t: si.digit_rotation(m, t.free).ablated_margin,
     "logit_lens": lambda m, t: si.logit_lens(m, t.free).values,
     "logit_attribution": lambda m, t: si.logit_attribution(m, t.free).values,
-    "linear_probe": lambda m, t: si.linear_probe(m, "blocked", t, {"same": t}).accuracy[:, 1:],
+    "linear_probe": lambda m, t: si.linear_probe(m, "blocked", t, {"new": FRESH}).accuracy[:, 1:],
     "knock_out": lambda m, t: si.knock_out(m, t, "blocker").effect,
     "force_attention": lambda m, t: si.force_attention(m, t, "candidate").effect,
-    "trace_circuit": lambda m, t: si.trace_circuit(m, t, t, steps=1).whole,
+    "trace_circuit": lambda m, t: si.trace_circuit(m, t, FRESH, steps=1).whole,
     "cross_contexts": lambda m, t: si.cross_contexts(m, t, [1]).twin_difference,
     "match_digits": lambda m, t: si.match_digits(m, t).scores,
     "split_attention": lambda m, t: si.split_attention(m, t).attention,
-    "weigh_hypotheses": lambda m, t: si.weigh_hypotheses(m, t, t, 4).gap["value"],
-    "trace_edges": lambda m, t: si.trace_edges(m, t, t, steps=2, sizes=[], random=0).values,
+    "weigh_hypotheses": lambda m, t: si.weigh_hypotheses(m, t, FRESH, 4).gap["value"],
+    "trace_edges": lambda m, t: si.trace_edges(m, t, FRESH, steps=2, sizes=[], random=0).values,
     "run_edges": lambda m, t: np.nan_to_num(si.run_edges(m, t, [])["value"]),
     "find_subspace": lambda m, t: (
-        si.find_subspace(m, STREAM, SWAPS, {"same": SWAPS}, epochs=1, random_weights=False).losses
+        si.find_subspace(
+            m, STREAM, SWAPS, {"new": NEW_SWAPS}, epochs=1, random_weights=False
+        ).losses
     ),
     "train_features": features,
     "top_examples": lambda m, t: si.top_examples(m, t, NEURON).to_frame()["activation"][:4],
@@ -98,7 +102,7 @@ MAY_REFUSE = {
 def base(kind=Model, **options):
     model = kind(replace(tiny_model(n_layers=2, **options).cfg))
     model.load_state_dict(tiny_model(n_layers=2).state_dict())
-    model.provenance = Provenance(si.CONDITIONS["digits-unpadded"], {}, 0, 0, "float32")
+    model.declare_training("digits-unpadded")
     return model.eval()
 
 

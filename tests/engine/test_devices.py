@@ -59,8 +59,10 @@ def test_tensors_follow_the_model(norm, positions):
         with pytest.raises(RuntimeError, match="device"):
             model.W_U @ torch.zeros(model.W_E.shape)
         tokens = torch.zeros(2, 76, dtype=torch.long, device=META)
-        assert model(tokens).is_meta
-        grid, ids = KeyValueCache.of_grid(model, tokens[:, :36]), model.position_ids(tokens)
+        # Without the texts' length, learned labels would have to read the tokens.
+        ids = model.position_ids(tokens, model.drawn_ids(tokens, 40))
+        assert model(tokens, ids).is_meta
+        grid = KeyValueCache.of_grid(model, tokens[:, :36])
         assert grid.extend(tokens[:, 36:], ids)[0].is_meta
 
 

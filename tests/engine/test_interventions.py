@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import ARCHITECTURES, tiny_model
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from torch.testing import assert_close
@@ -68,7 +68,9 @@ def make(model, name, site):
     """An intervention, and the hook that should equal it."""
 
     def cached(problems):
-        return by_position(site, model.run_with_cache(model.to_tokens(problems))[1][site.hook])
+        tokens, ids = model.to_tokens(problems), model.position_ids(model.to_tokens(PROBLEMS))
+        cache = model.run_with_cache(tokens.expand(len(PROBLEMS), -1), position_ids=ids)[1]
+        return by_position(site, cache[site.hook])
 
     own = si.activations(model, PROBLEMS, site, line=LINES)
     intervention, target = {
@@ -90,6 +92,8 @@ ACTIONS = st.sampled_from(["zero", "mean", "resample", "replace", "add", "functi
 @settings(max_examples=40)
 @given(chosen=st.lists(st.tuples(ACTIONS, sites()), min_size=1, max_size=2))
 def test_interventions_equal_hooks_in_run_and_in_a_sweep(norm, positions, chosen):
+    spanning = [site.hook for _, site in chosen if site.spans]
+    assume(len(set(spanning)) == len(spanning))
     model = tiny_model(norm, positions)
     interventions, hooks = zip(*(make(model, *each) for each in chosen), strict=True)
     expected = [by_hand(model, list(some)) for some in (hooks, hooks[:1], hooks[-1:])]
@@ -175,6 +179,7 @@ def test_in_solve_a_cell_s_role_follows_the_line_being_written(trained):
     assert first == ["yes"] * 6
 
 
+@si.allow_unseen_formats()
 def test_a_reply_may_outrun_an_intervention_s_format(trained):
     direct = si.hidden_singles(2, si.Scope(digits=(1,)), steps=False)
     same = si.Intervention(Site("pattern", 0), lambda x: x)

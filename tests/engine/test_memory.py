@@ -12,7 +12,11 @@ import sudoku_interp as si
 BUDGET = 0.03
 PROBLEMS, TWINS = si.hidden_singles(64), si.make_twins(16).with_digit(1)
 STREAM = si.Site("resid_pre", 1, "text")
-SWAPS = si.make_counterfactuals("row", si.hidden_singles(200), 64)
+FRESH = si.make_twins(16, seed=1).with_digit(1)
+SWAPS, NEW_SWAPS = (
+    si.make_counterfactuals("row", si.hidden_singles(200, seed=seed), n)
+    for seed, n in ((0, 1500), (1, 64))
+)
 
 
 class PeakBytes(TorchDispatchMode):
@@ -33,6 +37,13 @@ class PeakBytes(TorchDispatchMode):
         return found
 
 
+def features_of_all_tokens(model):
+    """These tokens alone are larger than the budget."""
+    pytest.importorskip("sae_lens", reason="sae-lens is not installed")
+    many = si.hidden_singles(1000, seed=1)
+    si.train_features(model, si.Site("resid_pre", 1), many, PROBLEMS, features=32, steps=200)
+
+
 @pytest.mark.parametrize(
     "method",
     [
@@ -41,14 +52,17 @@ class PeakBytes(TorchDispatchMode):
         lambda m: si.split_attention(m, PROBLEMS),
         lambda m: si.run(m, PROBLEMS, [si.Mean(si.Site("pattern", 1))]),
         lambda m: si.attribute_paths(m, si.Pairs(PROBLEMS[:32], PROBLEMS[32:]), si.Site("z", 0)),
-        lambda m: si.trace_edges(m, TWINS, TWINS, by_role=True, steps=1, sizes=[900], random=0),
+        lambda m: si.trace_edges(m, TWINS, FRESH, by_role=True, steps=1, sizes=[900], random=0),
         pytest.param(
-            lambda m: si.find_subspace(m, STREAM, SWAPS, {"same": SWAPS}, epochs=1),
+            lambda m: si.find_subspace(
+                m, STREAM, SWAPS, {"new": NEW_SWAPS}, epochs=1, random_weights=False
+            ),
             marks=pytest.mark.slow,
         ),
+        pytest.param(features_of_all_tokens, marks=pytest.mark.slow),
         pytest.param(lambda m: si.compare_models(m, m, si.make_twins(48)), marks=pytest.mark.slow),
         pytest.param(
-            lambda m: si.trace_circuit(m, TWINS, TWINS, steps=2, keep=0), marks=pytest.mark.slow
+            lambda m: si.trace_circuit(m, TWINS, FRESH, steps=2, keep=0), marks=pytest.mark.slow
         ),
     ],
 )

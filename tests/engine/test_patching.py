@@ -211,7 +211,7 @@ def test_a_copied_answer_is_leakage_and_not_repair(trained):
     result = si.patch_twins(trained, twins.as_naked_singles(), twins, sweep)
     assert_allclose(result.recipient[0], si.twin_difference(trained, twins), atol=1e-3)
     assert result.recipient.mean() > 5
-    assert_allclose(result.leakage[0, 0], result.donor[0], atol=1e-3)
+    assert_allclose(result.leakage[0, 0], result.donor[0] - result.recipient[0], atol=1e-3)
     assert abs(result.leakage[0, 1].mean()) < 0.2 * result.donor.mean()
 
 

@@ -12,9 +12,8 @@ from torch.testing import assert_close
 
 import sudoku_interp as si
 from sudoku_interp import InputError
-from sudoku_interp.storage.checkpoints import Provenance
 
-TWINS = si.make_twins(2)
+TWINS, FRESH = si.make_twins(2), si.make_twins(2, seed=1)
 PAIRS, SITE = si.Pairs(TWINS.blocked, TWINS.free), si.Site("z", 0, "readout", 1)
 PROBES = {
     "evaluate": lambda m: si.evaluate(m, n=2),
@@ -28,14 +27,14 @@ PROBES = {
     "rotation": lambda m: si.digit_rotation(m, TWINS.blocked),
     "lens": lambda m: si.logit_lens(m, TWINS),
     "attribution": lambda m: si.logit_attribution(m, TWINS),
-    "linear probe": lambda m: si.linear_probe(m, "blocked", TWINS, {"same": TWINS}),
+    "linear probe": lambda m: si.linear_probe(m, "blocked", TWINS, {"new": FRESH}),
     "knock-out": lambda m: si.knock_out(m, TWINS, "blocker"),
     "forcing": lambda m: si.force_attention(m, TWINS, "candidate"),
-    "circuit": lambda m: si.trace_circuit(m, TWINS, TWINS, steps=1),
+    "circuit": lambda m: si.trace_circuit(m, TWINS, FRESH, steps=1),
     "contexts": lambda m: si.cross_contexts(m, TWINS, [1]),
     "matching": lambda m: si.match_digits(m, TWINS),
     "split": lambda m: si.split_attention(m, TWINS),
-    "hypotheses": lambda m: si.weigh_hypotheses(m, TWINS, TWINS, 4),
+    "hypotheses": lambda m: si.weigh_hypotheses(m, TWINS, FRESH, 4),
     "localise": lambda m: si.localise(m, n_twins=2),
 }
 REFUSE_HOOKS = {
@@ -48,7 +47,7 @@ REFUSE_HOOKS = {
 @pytest.fixture
 def model():
     model = tiny_model(n_layers=2)
-    model.provenance = Provenance(si.CONDITIONS["digits-unpadded"], {}, 0, 0, "float32")
+    model.declare_training("digits-unpadded")
     return model
 
 

@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 import sudoku_interp as si
 from sudoku_interp import HiddenSingle, InputError, Problems
 from sudoku_interp.methods.attention_patterns import _to_corner
-from sudoku_interp.methods.head_ablation import _other_problems
 from sudoku_interp.sudoku.geometry import HOUSE_OF
 from sudoku_interp.tasks.vocabulary import NO, YES
 
@@ -90,13 +89,6 @@ def test_ablating_a_dead_head_does_nothing_and_a_live_one_something(model):
     assert (change[:, 1, 0] > 1e-3).all()
 
 
-def test_resamples_come_from_other_puzzles():
-    puzzles = np.array([0, 0, 0, 1, 2])
-    assert (
-        puzzles[_other_problems(puzzles, np.random.default_rng(0))] != np.tile(puzzles, 6)
-    ).all()
-
-
 def test_rotation_accuracy_matches_generation():
     trained = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", 2, recipe="fast-1")
     problems = si.hidden_singles(20)
@@ -118,7 +110,7 @@ def test_rotation_accuracy_matches_generation():
         (lambda m: si.attention_patterns(m, PROBLEM).plot(head=2), "head must be"),
         (lambda m: si.attention_patterns(m, PROBLEM).plot(layer=3), "layer must be"),
         (lambda m: si.figure_2(m, si.make_twins(2)), "one problem"),
-        (lambda m: si.digit_rotation(m, PROBLEM), "at least two problems"),
+        (lambda m: si.digit_rotation(m, PROBLEM), "at least two puzzles"),
         (lambda m: si.digit_rotation(m, PROBLEM, ["zeros"]), "Did you mean 'zero'"),
     ],
 )

@@ -14,7 +14,6 @@ from sudoku_interp.diagnosis.editing.design import Design
 from sudoku_interp.diagnosis.editing.refit import Refitter
 from sudoku_interp.diagnosis.editing.repair import _Search
 from sudoku_interp.methods.attention_score_patching import patch_attention_to_digit
-from sudoku_interp.storage.checkpoints import Provenance
 from sudoku_interp.storage.shipped import most_failing
 
 DIGIT_HEAD, BLOCKER_HEAD = si.Site("z", 0, "readout", 0), si.Site("z", 1, "readout", 0)
@@ -24,7 +23,7 @@ every_architecture = pytest.mark.parametrize(("norm", "positions"), ARCHITECTURE
 
 def with_condition(model, name="digits-unpadded", **changes):
     condition = replace(si.CONDITIONS[name], **changes)
-    model.provenance = Provenance(condition, {"name": "tiny"}, 0, 0, "float32")
+    model.declare_training(condition)
     return model
 
 
@@ -41,7 +40,8 @@ def test_the_corners_of_the_contexts_are_the_known_formats(norm, positions):
         ("late", "present", twins),
         ("late", "pads", twins.as_naked_singles("padded")),
         ("early", "masked", twins.as_naked_singles()),
-    ):
+        # A shorter text draws other learned labels.
+    )[: 1 if positions == "srl-learned" else 3]:
         # Under ALiBi too, since the masked words take up no distance.
         found = result.twin_difference[0, result.places.index(place), result.words.index(words)]
         np.testing.assert_allclose(found, si.twin_difference(model, same), atol=1e-4)
@@ -108,7 +108,7 @@ def test_only_addressing_explains_the_planted_fault(faulty):
         (lambda m: si.cross_contexts(m, TWINS.as_naked_singles()), "must be Hidden Singles"),
         (lambda m: si.split_attention(m, TWINS, "readout", role="candidate"), "can see"),
         (lambda m: si.split_attention(m, TWINS, "candidat"), "Did you mean 'candidate'"),
-        (lambda m: si.repair(m), "holds out nothing"),
+        (lambda m: si.repair(with_condition(m, "all-stepwise")), "holds out nothing"),
         (lambda m: si.repair(with_condition(m, "rows-curriculum")), "holds out goal rows"),
         (lambda m: si.repair(with_condition(m, "digits-hs-only")), "never trained on Naked"),
         (lambda m: si.repair(with_condition(m), layers=[3]), "layer must be .* not 3"),
@@ -155,9 +155,7 @@ def test_an_edit_gives_each_text_as_many_learned_labels_as_it_has_words(lines):
     assert [len(row.unique()) for row in design.ids] == lengths.tolist()
     assert design.ids[:16].equal(design.ids[16:32])
     for tokens, ids, _ in design.naked(design.held_out):
-        assert ids.equal(
-            model.positions.draw(16, model.cfg.srl_seed, tokens.shape[1] - 36)[:, : ids.shape[1]]
-        )
+        assert ids.equal(model.position_ids(tokens))
 
 
 def test_an_edit_is_judged_on_the_labels_that_scoring_uses(monkeypatch):
@@ -165,8 +163,7 @@ def test_an_edit_is_judged_on_the_labels_that_scoring_uses(monkeypatch):
     search, embed = _Search(model, [0], 8, 0), model.positions.embed
     monkeypatch.setattr(model.positions, "embed", lambda ids: seen.append(ids) or embed(ids))
     search.accuracy(model, "naked_single")
-    length = len(search.sets["naked_single"].format)
-    wanted = model.positions.draw(8, model.cfg.srl_seed, length)[:, : length - 1]
+    wanted = model.position_ids(model.to_tokens(search.sets["naked_single"]))[:, :-1]
     assert sorted(torch.cat(seen).tolist()) == sorted(wanted.tolist())
 
 
@@ -182,13 +179,12 @@ def test_a_second_fit_stresses_the_answers_that_the_first_turned(model):
     assert np.median(same[8:][design.answers[8:]]) < 1 < np.median(turned[8:][design.answers[8:]])
 
 
-def test_a_model_that_no_edit_helps_comes_back_whole_with_a_warning(model):
-    state = torch.random.get_rng_state()
-    with pytest.warns(UserWarning, match="unedited"):
-        copy = si.repair(with_condition(model), n=8)
-    assert copy is not model
-    assert_close(copy.state_dict(), model.state_dict(), atol=0, rtol=0)
-    assert not copy.is_hooked()
+def test_a_model_that_no_edit_helps_is_refused_and_left_whole(model):
+    state, weights = torch.random.get_rng_state(), model._copy().state_dict()
+    with pytest.raises(InputError, match="no edit was found"):
+        si.repair(with_condition(model), n=8)
+    assert_close(weights, model.state_dict(), atol=0, rtol=0)
+    assert not model.is_hooked()
     assert torch.equal(state, torch.random.get_rng_state())
 
 

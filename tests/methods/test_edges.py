@@ -13,15 +13,14 @@ import sudoku_interp as si
 from sudoku_interp.engine.edge_graph import EdgeGraph
 from sudoku_interp.engine.edge_runner import EdgeRun
 from sudoku_interp.engine.metrics import logit_difference
-from sudoku_interp.storage.checkpoints import Provenance
 
 TWINS = si.make_twins(3, line=None)
-FIRST = si.make_twins(3)
+FIRST, OTHERS = si.make_twins(3), si.make_twins(3, line=None, seed=1)
 
 
 def small(norm="post", positions="sinusoidal", **options):
     model = tiny_model(norm, positions, n_layers=2, **options).double()
-    model.provenance = Provenance(si.CONDITIONS["digits-unpadded"], {}, 0, 0, "float32")
+    model.declare_training("digits-unpadded")
     return model
 
 
@@ -125,24 +124,20 @@ def test_the_curve_runs_from_the_donor_s_answer_to_the_recipient_s(norm, positio
     }
     for contrast, expected in ends.items():
         options = {"by_role": by_role, "contrast": contrast, "sizes": [5], "random": 1, "steps": 1}
-        result = si.trace_edges(model, TWINS, TWINS, **options)
+        result = si.trace_edges(model, OTHERS, TWINS, **options)
         assert_allclose(result.values[[0, -1]], expected, atol=1e-5)
-        assert result.curve[["faithfulness", "random"]].iloc[[0, -1]].to_numpy().tolist() == [
-            [0, 0],
-            [1, 1],
-        ]
 
 
 def test_cells_that_see_the_prompt_are_recomputed():
     model, pairs = small(grid_sees_prompt=True), PAIRS["same grid"]
-    result = si.trace_edges(model, pairs, pairs, sizes=[], steps=1)
+    result = si.trace_edges(model, OTHERS, pairs, sizes=[], steps=1)
     assert_allclose(result.values, [si.run(model, pairs.donor), si.run(model, pairs)], atol=1e-5)
 
 
 def test_integrated_gradients_out_of_the_embeddings_sum_to_the_whole_effect():
-    result = si.trace_edges(small(), FIRST, FIRST, steps=64, sizes=[])
+    result = si.trace_edges(small(), FIRST, OTHERS, steps=256, sizes=[])
     total = result.to_frame().query("sender == 'embed'")["attribution"].sum()
-    assert total == pytest.approx(np.diff(result.values.mean(axis=1))[0], rel=0.03)
+    assert total == pytest.approx(si.twin_difference(small(), FIRST).mean(), rel=0.03)
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +169,7 @@ def test_the_ranking_finds_a_planted_fault_although_attention_is_saturated(plant
     result = planted(fault)
     assert set(result.circuit(4)) == edges
     curve = result.curve.set_index("edges")
+    assert curve[["faithfulness", "random"]].iloc[[0, -1]].to_numpy().tolist() == [[0, 0], [1, 1]]
     assert curve["faithfulness"][4] == pytest.approx(1, abs=0.01)
     assert abs(curve["random"][4]) < 0.01
 
@@ -194,23 +190,25 @@ def test_refining_puts_the_needed_edges_first_and_run_edges_agrees(planted):
 
 
 def test_a_result_saves_exports_and_overlaps(tmp_path):
-    first, second = (si.trace_edges(small(n), FIRST, FIRST, steps=1) for n in ("pre", "post"))
+    first, second = (si.trace_edges(small(n), FIRST, OTHERS, steps=1) for n in ("pre", "post"))
     first.save(tmp_path / "edges")
     loaded = si.Result.load(tmp_path / "edges")
     assert loaded.curve.equals(first.curve)
-    assert loaded.overlap(first, 5) == {
-        "shared": first.circuit(5),
+    kept = first.circuit(20)
+    expected = len(kept) ** 2 / 46
+    assert loaded.overlap(first, 20) == {
+        "shared": kept,
         "jaccard": 1,
-        "chance": pytest.approx(25 / 46 / (10 - 25 / 46)),
+        "chance": pytest.approx(expected / (2 * len(kept) - expected)),
     }
-    shared = len(set(first.circuit(9)) & set(second.circuit(9)))
-    assert first.overlap(second, 9)["jaccard"] == shared / (18 - shared)
-    graph = json.loads(first.to_json(6))
+    mine, theirs = set(kept), set(second.circuit(20))
+    assert 0 < first.overlap(second, 20)["jaccard"] == len(mine & theirs) / len(mine | theirs)
+    graph = json.loads(first.to_json(20))
     names = [f"{e['source']} -> {e['target']} {e['input']}".strip() for e in graph["edges"]]
-    assert names == first.circuit(6)
+    assert names == kept
     assert {edge["target"] for edge in graph["edges"]} <= {node["id"] for node in graph["nodes"]}
     with pytest.raises(si.InputError, match="different graphs"):
-        first.overlap(si.trace_edges(small(), FIRST, FIRST, steps=1, by_role=True, sizes=[]))
+        first.overlap(si.trace_edges(small(), FIRST, OTHERS, steps=1, by_role=True, sizes=[]))
 
 
 def test_the_shipped_architecture_has_1180_edges():
@@ -221,11 +219,11 @@ def test_the_shipped_architecture_has_1180_edges():
     ("call", "message"),
     [
         (lambda m: si.run_edges(m, FIRST, ["L1H0 -> L0H0 Q"]), "unknown edge"),
-        (lambda m: si.trace_edges(m, FIRST, FIRST, sizes=[10**6]), "size must be"),
-        (lambda m: si.trace_edges(m, FIRST, FIRST, contrast="digit"), "unknown contrast"),
+        (lambda m: si.trace_edges(m, FIRST, OTHERS, sizes=[10**6]), "size must be"),
+        (lambda m: si.trace_edges(m, FIRST, OTHERS, contrast="digit"), "unknown contrast"),
         (lambda m: si.trace_edges(m, FIRST.free, FIRST), "must be Twins"),
         (
-            lambda m: si.trace_edges(m, FIRST, FIRST, metric=lambda x, p: x[:, 0].detach()),
+            lambda m: si.trace_edges(m, FIRST, OTHERS, metric=lambda x, p: x[:, 0].detach()),
             "differentiable",
         ),
     ],

@@ -41,7 +41,7 @@ def test_the_patch_is_the_planted_head_and_it_mends_the_replies(exploration):
     assert (idle.patched_replies == idle.replies).all()
     assert si.explore(si.planted_model(None), TWIN).patches == [[]]
     with pytest.raises(si.InputError, match="a patch needs a Hidden Single"):
-        si.explore(si.planted_model(), si.NakedSingle(GRID, 3, [(1, 2)]), patch=si.Site("z", 0))
+        si.explore(si.planted_model(), si.naked_singles(1)[0], patch=si.Site("z", 0))
 
 
 def weight(page, selector):

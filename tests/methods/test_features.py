@@ -69,7 +69,7 @@ def test_a_feature_of_another_model_is_refused(model):
 def test_training_without_saelens_says_what_to_install(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "sae_lens", None)
     with pytest.raises(si.InputError, match="needs SAELens"):
-        si.train_features(model, SITES[0], PROBLEMS, PROBLEMS)
+        si.train_features(model, SITES[0], PROBLEMS, si.hidden_singles(2, seed=99))
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from conftest import tiny_model
 import sudoku_interp as si
 
 TWINS = si.make_twins(6, line=None)
+OTHERS = si.make_twins(4, line=None, seed=99)
 
 
 @pytest.mark.parametrize("norm", ["pre", "post"])
@@ -26,7 +27,7 @@ def test_the_lens_ends_at_the_output_and_attributions_sum_to_it(norm, final_norm
 
 @pytest.mark.parametrize("force", [False, True])
 def test_steering_equals_hooks_written_out(model, force):
-    twins = si.make_twins(3)
+    twins, model = si.make_twins(3), model.declare_training("digits-unpadded")
     sites = [si.Site("pattern", 0, "readout", 1), si.Site("pattern", 2, "readout")]
     result = (si.force_attention if force else si.knock_out)(model, twins, "candidate", [sites])
 
@@ -46,7 +47,7 @@ def test_each_result_saves_loads_and_draws(model, tmp_path):
     results = [
         si.logit_lens(model, TWINS),
         si.knock_out(model, TWINS, ["blocker", "other_peers"]),
-        si.linear_probe(model, "blocked", TWINS, {"_$a$": TWINS}, role="queried_cell"),
+        si.linear_probe(model, "blocked", TWINS, {"_$a$": OTHERS}, role="queried_cell"),
     ]
     for index, result in enumerate(results):
         result.save(tmp_path / str(index))
@@ -64,14 +65,14 @@ def test_each_result_saves_loads_and_draws(model, tmp_path):
         (lambda m: si.knock_out(m, TWINS, "row", si.Site("z", 0)), "pattern"),
         (lambda m: si.logit_lens(m, TWINS, line=2), "their own lines"),
         (lambda m: si.logit_attribution(m.train(), TWINS), "eval mode"),
-        (lambda m: si.linear_probe(m, "digit", TWINS, {"a": TWINS}), "target"),
+        (lambda m: si.linear_probe(m, "digit", TWINS, {"a": OTHERS}), "target"),
         (lambda m: si.linear_probe(m, "blocked", TWINS, TWINS), "at least one set"),
-        (lambda m: si.linear_probe(m, "blocked", TWINS.free, {"a": TWINS}, role="x"), "role"),
+        (lambda m: si.linear_probe(m, "blocked", TWINS.free, {"a": OTHERS}, role="x"), "role"),
         (
-            lambda m: si.linear_probe(m, "candidate", TWINS.with_digit(2), {"a": TWINS}),
+            lambda m: si.linear_probe(m, "candidate", TWINS.with_digit(2), {"a": OTHERS}),
             "same label",
         ),
-        (lambda m: si.trace_circuit(m, TWINS, TWINS), "no circuit to trace"),
+        (lambda m: si.trace_circuit(m, TWINS, OTHERS), "no circuit to trace"),
         (lambda m: si.trace_circuit(m, TWINS, TWINS.as_naked_singles()), "one format"),
     ],
 )

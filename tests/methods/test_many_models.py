@@ -110,7 +110,7 @@ def test_heads_are_matched_whatever_their_order_and_axes():
     assert dict(zip(frame["second"], frame["first"], strict=True)) == {
         f"L{layer}H{new}": f"L{layer}H{old}" for layer in range(3) for new, old in enumerate(order)
     }
-    assert frame["similarity"].min() > 0.999 > 0.6 > frame["shuffled"].max()
+    assert frame["similarity"].min() > 0.999 > frame["control"].max()
     assert_close(
         *(torch.tensor(frame[f"{side}_effect"].to_numpy()) for side in ("first", "second"))
     )

@@ -8,18 +8,15 @@ from conftest import GRID, tiny_model
 from matplotlib.figure import Figure
 
 import sudoku_interp as si
-from sudoku_interp.storage.checkpoints import Provenance
 
-TWINS = si.make_twins(6)
+TWINS, FRESH = si.make_twins(6), si.make_twins(6, seed=1)
 PAIRS = si.Pairs(TWINS.free, TWINS.blocked)
 NEURON = si.Site("pre", 0, "cells", neuron=0)
 
 
 def subspace(model):
-    pairs = si.make_counterfactuals("row", si.hidden_singles(200), 8)
-    return si.find_subspace(
-        model, si.Site("resid_pre", 1, "readout"), pairs, {"$": pairs}, epochs=1
-    )
+    pairs, new = (si.make_counterfactuals("row", si.hidden_singles(200, seed=s), 8) for s in (0, 1))
+    return si.find_subspace(model, si.Site("resid_pre", 1, "readout"), pairs, {"$": new}, epochs=1)
 
 
 def features(_):
@@ -39,15 +36,15 @@ DRAWN = {
     "PathResult": lambda m: si.attribute_paths(m, PAIRS),
     "RotationResult": lambda m: si.digit_rotation(m, TWINS.free[:2], ["zero"]),
     "LensResult": lambda m: si.logit_lens(m, TWINS),
-    "ProbeResult": lambda m: si.linear_probe(m, "blocked", TWINS, {"same": TWINS}),
+    "ProbeResult": lambda m: si.linear_probe(m, "blocked", TWINS, {"new": FRESH}),
     "CircuitResult": lambda m: si.trace_circuit(
-        si.planted_model(None), TWINS[:2], TWINS[:2], keep=0, steps=1
+        si.planted_model(None), TWINS[:2], FRESH[:2], keep=0, steps=1
     ),
     "ContextResult": lambda m: si.cross_contexts(m, TWINS, [1]),
     "MatchResult": lambda m: si.match_digits(m, TWINS),
     "SplitResult": lambda m: si.split_attention(m, TWINS),
-    "HypothesisResult": lambda m: si.weigh_hypotheses(m, TWINS[:2], TWINS[:2], 4),
-    "EdgeResult": lambda m: si.trace_edges(m, TWINS, TWINS, steps=1, by_role=True, sizes=[3]),
+    "HypothesisResult": lambda m: si.weigh_hypotheses(m, TWINS[:2], FRESH[:2], 4),
+    "EdgeResult": lambda m: si.trace_edges(m, TWINS, FRESH, steps=1, by_role=True, sizes=[3]),
     "SubspaceResult": subspace,
     "Features": features,
     "ExampleResult": lambda m: si.top_examples(m, TWINS, NEURON, 2),
@@ -68,7 +65,7 @@ def test_every_public_plot_takes_axes():
 )
 def test_a_plot_keeps_to_its_own_half_of_a_figure(name):
     model = tiny_model(n_layers=2)
-    model.provenance = Provenance(si.CONDITIONS["digits-unpadded"], {}, 0, 0, "float32")
+    model.declare_training("digits-unpadded")
     figure = Figure((24, 6), layout="constrained")
     left, right = figure.subplots(1, 2)
     assert DRAWN[name](model).plot(ax=right) is figure

@@ -61,7 +61,7 @@ def test_resuming_with_the_donor_s_values_is_patching(norm, positions):
         si.Site("post", 0, "queried_cell"),
     ):
         stored, patched = Resumable(model, pairs, site), si.patch(model, pairs, site)
-        logits = stored.logits(np.array([2, 0]), stored.donor[[2, 0]])
+        logits = stored.logits(np.array([2, 0]), stored.values(np.array([2, 0]))[1])
         no, yes = map(model.to_single_token, ("no", "yes"))
         expected = (patched.recipient[0] + patched.effect[0, 0])[[2, 0]]
         assert_allclose(logits[:, no] - logits[:, yes], expected, atol=1e-4)
@@ -91,9 +91,9 @@ def test_the_digit_s_subspace_transfers_and_steers():
 
 
 def test_a_result_saves_and_leaves_the_model_alone(model, tmp_path):
-    pairs = si.make_counterfactuals("row", HIDDEN, 16)
+    pairs, new = (si.make_counterfactuals("row", some, 16) for some in (HIDDEN, FRESH))
     site, state = si.Site("z", 1, "readout", 0), torch.get_rng_state()
-    result = si.find_subspace(model, site, pairs, {"same": pairs}, rank=2, epochs=3)
+    result = si.find_subspace(model, site, pairs, {"new": new}, rank=2, epochs=3)
     assert torch.get_rng_state().equal(state)
     assert all(w.grad is None and w.requires_grad for w in model.parameters())
     assert model.hook_embed.name == "hook_embed"
@@ -105,22 +105,23 @@ def test_a_result_saves_and_leaves_the_model_alone(model, tmp_path):
     assert [each.overlap(result)["overlap"] for each in (inside, outside)] == pytest.approx(
         [1, 0], abs=1e-5
     )
-    patched = si.patch(model, pairs.pairs, loaded.site)
+    patched = si.patch(model, new.pairs, loaded.site)
     says_yes = patched.recipient[0] + patched.effect[0, 0] < 0
-    assert (loaded.correct[0] == (says_yes == pairs.answers)).all()
+    assert (loaded.correct[0] == (says_yes == new.answers)).all()
     coordinates = si.activations(model, pairs.pairs.donor, loaded.site)[pairs.values == 2]
     assert_allclose(loaded.steer(2).values, coordinates.mean(dim=0), atol=1e-5)
 
 
 def test_bad_arguments_are_refused(model):
-    pairs, other = (si.make_counterfactuals(v, HIDDEN, 16) for v in ("row", "column"))
+    pairs = si.make_counterfactuals("row", HIDDEN, 16)
+    new, other = (si.make_counterfactuals(v, FRESH, 16) for v in ("row", "column"))
     with pytest.raises(si.InputError, match="too few or too alike"):
         si.make_counterfactuals("candidate", HIDDEN.with_digit(1))
     with pytest.raises(si.InputError, match="Hidden or Naked Singles"):
         si.make_counterfactuals("row", si.full_houses(8))
     for site, test, message in (
-        (si.Site("z", 0, "readout"), pairs, "single head"),
-        (si.Site("resid_pre", 1, "blocker"), pairs, "same number of tokens"),
+        (si.Site("z", 0, "readout"), new, "single head"),
+        (si.Site("resid_pre", 1, "blocker"), new, "same number of tokens"),
         (si.Site("resid_pre", 1, "readout"), other, "but a test 'column'"),
     ):
         with pytest.raises(si.InputError, match=message):

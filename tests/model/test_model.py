@@ -26,9 +26,9 @@ def test_it_equals_torchs_encoder(norm, positions, final_norm):
     for cell in range(36):
         x[:, cell] += torch.cat([model.embed.W_row[cell // 6], model.embed.W_column[cell % 6]])
     if positions == "srl-learned":
-        x[:, 36:] += model.positions.W_pos[model.position_ids(tokens)[0]]
+        x[:, 36:] += model.positions.W_pos[model.position_ids(tokens)]
     elif not positions.startswith("alibi"):
-        angles = model.position_ids(tokens)[0, :, None] / 10000 ** (torch.arange(0, 16, 2) / 16)
+        angles = model.position_ids(tokens)[..., None] / 10000 ** (torch.arange(0, 16, 2) / 16)
         x[:, 36:, 0::2] += angles.sin()
         x[:, 36:, 1::2] += angles.cos()
     query, key = torch.arange(76)[:, None], torch.arange(76)
@@ -45,11 +45,11 @@ def test_it_equals_torchs_encoder(norm, positions, final_norm):
 def test_no_later_token_reaches_an_earlier_one(norm, positions):
     model = tiny_model(norm, positions)
     tokens = model.to_tokens(PROBLEM)
-    logits = model(tokens)
+    logits, ids = model(tokens), model.position_ids(tokens)
     for position in range(36, 76):
         changed = tokens.clone()
         changed[0, position] = PAD
-        other = model(changed)
+        other = model(changed, ids)
         assert torch.equal(other[:, :position], logits[:, :position])
         assert not torch.allclose(other[:, position], logits[:, position])
     changed = tokens.clone()

@@ -8,6 +8,7 @@ from conftest import ROOT
 
 import sudoku_interp as si
 from sudoku_interp import planted_model
+from sudoku_interp.storage.files import stamp
 
 
 def made_up(held_out):
@@ -16,7 +17,7 @@ def made_up(held_out):
         | dict.fromkeys(("final_answer", "whole_sequence"), value)
         for name, values in held_out.items()
         for seed, score in enumerate(values)
-        for kind, value in (("within", 1), ("held_out", score))
+        for kind, value in (("usual_within", 1), ("usual_held_out", score))
     )
 
 
@@ -39,10 +40,10 @@ def test_onsets_are_read_where_each_run_first_reaches_a_stage(tmp_path, monkeypa
     for seed, score in enumerate(final):
         curve = {
             "update": [100 * (seed + step) for step in (1, 2, 3, 4)],
-            "within": [0.5, 0.75, 0.95, 0.6],
-            "held_out": [0.5, 1 - score, score, 0],
+            "usual_within": [0.5, 0.75, 0.95, 0.6],
+            "usual_held_out": [0.5, 1 - score, score, 0],
         }
-        record = json.dumps({"labels": {"seed": seed}, "curve": curve})
+        record = json.dumps(stamp("sweep-job", {"labels": {"seed": seed}, "curve": curve}))
         (tmp_path / "records" / f"digits-unpadded-seed{seed}.json").write_text(record)
     made_up({"unpadded": final}).to_csv(tmp_path / "table.csv")
     (out := tmp_path / "out").mkdir()

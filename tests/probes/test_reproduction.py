@@ -20,9 +20,9 @@ MISTAKES = pd.DataFrame(
 )
 
 
-def made_up(held_out, seeds=5):
+def made_up(held_out, seeds=5, prefix="usual_"):
     return pd.DataFrame(
-        {"condition": name, "recipe": "fast-2", "seed": seed, "set": kind, "part": "all"}
+        {"condition": name, "recipe": "fast-2", "seed": seed, "set": prefix + kind, "part": "all"}
         | dict.fromkeys(["final_answer", "whole_sequence"], value - 0.004 * seed)
         for name in si.CONDITIONS
         for seed in range(seeds)
@@ -46,7 +46,7 @@ def test_a_verdict_follows_the_runs():
 
 def test_whole_sequences_get_a_verdict_of_their_own():
     table = made_up({"digits-padded": 0.9})
-    padded = (table["condition"] == "digits-padded") & (table["set"] == "held_out")
+    padded = (table["condition"] == "digits-padded") & (table["set"] == "usual_held_out")
     table.loc[padded, "whole_sequence"] -= 0.6
     claims = judge(table, MISTAKES).set_index("claim")
     shown = ["value", "verdict", "whole_value", "whole_verdict"]
@@ -56,7 +56,7 @@ def test_whole_sequences_get_a_verdict_of_their_own():
 
 
 def test_strict_problems_get_a_verdict_from_the_seeds_that_have_such_scores():
-    strict = made_up({"digits-padded": 0.944, "digits-alibi": 0.7}, seeds=3)
+    strict = made_up({"digits-padded": 0.944, "digits-alibi": 0.7}, seeds=3, prefix="")
     strict = strict.query("condition != 'digits-srl' or seed == 0")
     claims = judge(with_strict_scores(made_up({}), strict), MISTAKES).set_index("claim")
     shown = claims[["value", "strict_value", "strict_verdict"]]
@@ -66,9 +66,11 @@ def test_strict_problems_get_a_verdict_from_the_seeds_that_have_such_scores():
 
 
 def test_a_run_takes_strict_scores_only_from_its_own_model_and_keeps_any_that_it_has():
-    study, strict = made_up({}, seeds=3), made_up({"digits-padded": 0.9})
+    study, strict = made_up({}, seeds=3), made_up({"digits-padded": 0.9}, prefix="")
     own = study.query("seed == 0")
-    study = pd.concat([study, own.assign(set="strict_" + own["set"])], ignore_index=True)
+    study = pd.concat(
+        [study, own.assign(set=own["set"].str.removeprefix("usual_"))], ignore_index=True
+    )
     strict.loc[strict["seed"] == 1, "recipe"] = "fast-1"
     scores = Measure("digits-padded").on_strict_problems.by_seed(with_strict_scores(study, strict))
     assert scores.to_dict() == pytest.approx({0: 50, 2: 89.2})

@@ -7,6 +7,7 @@ from conftest import ROOT, outside_data
 
 import sudoku_interp as si
 from sudoku_interp import HookedSudokuTransformer, InputError
+from sudoku_interp.storage import files
 from sudoku_interp.storage.checkpoints import read_checkpoint
 
 
@@ -43,7 +44,11 @@ def test_seeds_are_consecutive_and_a_newer_recipe_drops_none():
 def test_scores_match_the_results(shipped):
     record = shipped.provenance
     recorded = ROOT / "probes" / "results" / "runs" / shipped.recipe / f"{shipped.path.stem}.json"
-    assert json.loads(recorded.read_text())["scores"] == record.scores
+    stored = files.read_arrays(shipped.path, "checkpoint", header_only=True)[0]["provenance"]
+    assert list(json.loads(recorded.read_text())["scores"].values()) == list(
+        stored["scores"].values()
+    )
+    assert next(iter(record.scores)) == "within"
     assert ("held_out" in record.scores) == (record.condition.split.kind != "all")
     assert {w.dtype for w in read_checkpoint(shipped.path).weights.values()} == {
         np.dtype("float16")
@@ -54,7 +59,7 @@ def test_scores_match_the_results(shipped):
 def test_a_model_is_near_perfect_or_had_no_room_for_another_decay(shipped):
     record, recipe = shipped.provenance, si.RECIPES[shipped.recipe]
     capped = record.updates + recipe.updates * recipe.decay_share > recipe.max_updates
-    assert record.scores["within"]["whole_sequence"] >= 0.99 or capped
+    assert record.scores["usual_within"]["whole_sequence"] >= 0.99 or capped
 
 
 @on(si.shipped_models(), quick=SAMPLE)
@@ -64,7 +69,7 @@ def test_scores_hold_on_a_fresh_sample(shipped):
         record.condition.name, record.seed, recipe=shipped.recipe
     )
     fresh = si.evaluate(model, n=100, sample_seed=1).scores
-    for name in {"within", "held_out"} & set(record.scores):
+    for name in {"within", "held_out", "usual_within", "usual_held_out"} & set(record.scores):
         stored = record.scores[name]["whole_sequence"]
         noise = 0.15 if 0.01 < stored < 0.99 else 0.03
         assert fresh[name]["whole_sequence"] == pytest.approx(stored, abs=noise)
@@ -75,7 +80,8 @@ def test_scores_hold_on_a_fresh_sample(shipped):
 def test_the_stored_scores_are_those_of_the_stored_weights(shipped):
     measured = si.evaluate(HookedSudokuTransformer.from_pretrained(shipped.path)).scores
     for key, score in shipped.provenance.scores.items():
-        assert measured[key] == pytest.approx(score, abs=0.005)
+        for name in ("n", "final_answer", "whole_sequence"):
+            assert measured[key][name] == pytest.approx(score[name], abs=0.005)
 
 
 @pytest.mark.slow
@@ -83,7 +89,9 @@ def test_the_stored_scores_are_those_of_the_stored_weights(shipped):
 def test_trained_digits_of_the_solo_puzzles(shipped):
     puzzles = si.read_grids(outside_data("solo") / "puzzles.tsv")
     scores = si.evaluate(HookedSudokuTransformer.from_pretrained(shipped.path), puzzles).scores
-    assert min(scores[f"within/{answer}"]["whole_sequence"] for answer in ("yes", "no")) >= 0.95
+    assert (
+        min(scores[f"usual_within/{answer}"]["whole_sequence"] for answer in ("yes", "no")) >= 0.95
+    )
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,8 @@ RESULTS = {
 
 @pytest.mark.parametrize("name", RESULTS)
 def test_results_save_load_and_draw_themselves(tmp_path, model, name):
-    result = RESULTS[name](model)
+    with si.allow_unseen_formats():
+        result = RESULTS[name](model.declare_training("digits-unpadded"))
     result.save(tmp_path / "r")
     loaded = type(result).load(tmp_path / "r")
     pd.testing.assert_frame_equal(loaded.to_frame(), result.to_frame())
@@ -190,7 +191,11 @@ def test_a_stored_sweep_is_still_finished(tmp_path, version):
     folder = shutil.copytree(stored, tmp_path / "sweep")
     result, table = si.sweep(folder / "grid.toml", progress=False), "grid-results/table.csv"
     assert (result.ran, result.skipped) == ([], ["digits-srl-seed0"])
-    assert (folder / table).read_text() == (stored / table).read_text()
+    before, now = (pd.read_csv(each / table) for each in (stored, folder))
+    pd.testing.assert_frame_equal(
+        now[before.columns].drop(columns="set"), before.drop(columns="set")
+    )
+    assert now["set"].unique().tolist()[:2] == ["usual_within", "usual_held_out"]
 
 
 @pytest.mark.parametrize(

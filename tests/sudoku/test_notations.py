@@ -47,6 +47,10 @@ ONE_GRID = {
     "slashes": "/".join(ROWS),
     "groups": " ".join(ROWS),
     "rows": "\n".join(ROWS),
+    "spaces for empty cells": "\n".join(ROWS).replace(".", " "),
+    "the same, cut short": "Easy\n\n" + "\n".join(row.replace(".", " ").rstrip() for row in ROWS),
+    "a note over three lines": f'id,note,puzzle\n1,"a ""b""\n\n{SOLUTION[::-1]}",{LINE}\n',
+    "a header over two lines": f'"the\nnote";puzzle\nx;{LINE}',
     "titled": "Puzzle 12\r\n2024-01-02\r\n" + "\r\n".join(ROWS) + "\r\n",
     "bands": "\n\n".join("\n".join(ROWS[i : i + 2]) for i in (0, 2, 4)),
     "boxed": boxed("."),
@@ -202,3 +206,13 @@ def test_outside_samples():
                 read_grids(folder / row["file"])
         else:
             assert [str(g) for g in read_grids(folder / row["file"])] == row["expected"].split()
+
+
+def test_rows_with_spaces_are_refused_where_an_empty_row_could_be_a_gap():
+    rows = [row.replace(".", " ").rstrip() for row in ROWS]
+    with pytest.raises(InputError, match="line 2: found 2 cells"):
+        parse_grids("\n".join(["", *rows[1:], "", ""]))
+
+
+def test_outside_samples_with_spaces_and_line_breaks():
+    assert [read_grids(path) for path in outside_data("unread").iterdir()] == [[GRID]] * 2

@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import pytest
 from conftest import GRID, ROOT, tiny_model
 from sweeping import probe_file, training_file
 
-from sudoku_interp import RECIPES, InputError, sweep
+from sudoku_interp import CONDITIONS, RECIPES, InputError, sweep
+from sudoku_interp.sweeps import plan
 from sudoku_interp.sweeps.job import Job, JobFiles
 from sudoku_interp.sweeps.local import Local
 from sudoku_interp.sweeps.plan import SweepFile
+from sudoku_interp.training.settings import Settings
 
 
 def jobs_of(path, recipes=None):
@@ -78,7 +82,7 @@ PROBE = '[[probe]]\nmodels = "digits-padded"\n'
         (TRAIN + "set = {clip = nan}", "no dates, inf or nan"),
         (TRAIN + "set = {clip = 1}\nvary = {clip = [2]}", "both set and vary"),
         (TRAIN + "gpus = 2", "gpus"),
-        (TRAIN + 'strict_scores = "no"', "value of strict_scores"),
+        (TRAIN + 'strict_scores = "no"', "leave out strict_scores"),
         (TRAIN + TRAIN + "steps = 3", "two different jobs"),
         (TRAIN + f"vary = {{clip = {list(range(101))}, warmup = {list(range(101))}}}", "at most"),
         ('[[train]]\nconditions = "digits-paded"', "Did you mean 'digits-padded'"),
@@ -124,3 +128,22 @@ def test_the_study_files_hold_every_run(name, recipe):
     assert {job.labels["recipe"] for job in jobs} == {recipe}
     assert runs >= {(condition, seed) for condition in list(CONDITIONS)[:15] for seed in range(5)}
     assert runs >= {(f"digits-{pad}", seed) for pad in ("padded", "unpadded") for seed in range(10)}
+
+
+def test_too_many_probes_are_refused_before_any_model_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "read_checkpoint", None)
+    path = tmp_path / "many.toml"
+    many = f"vary = {{ n = {list(range(1, 501))} }}"
+    path.write_text(f'[[probe]]\nprobes = "evaluate"\nmodels = "digits-*"\n{many}')
+    with pytest.raises(InputError, match="at most 10,000 jobs"):
+        plan.SweepFile.read(path).jobs({})
+
+
+def test_alibi_scale_means_the_same_in_a_sweep_and_in_python(tmp_path):
+    path = tmp_path / "scaled.toml"
+    path.write_text('[[train]]\nconditions = "digits-alibi"\nset = { alibi_scale = 2.0 }')
+    (job,) = plan.SweepFile.read(path).jobs({})
+    condition = replace(CONDITIONS["digits-alibi"], alibi_scale=2.0)
+    in_python = Settings(condition, RECIPES["fast"], 0, "float32")
+    in_a_sweep = Settings.from_dict(job.settings | {"precision": "float32"})
+    assert in_python.config().alibi_scale == in_a_sweep.config().alibi_scale == 2

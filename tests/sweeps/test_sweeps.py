@@ -169,35 +169,26 @@ def test_text_that_looks_like_a_formula_stays_text(tmp_path):
     assert (tmp_path / "t.csv").read_text() == "'@a,b\n'=x,-1\n' -y,2\nz,3\n"
 
 
-def test_strict_scores_cannot_be_asked_of_a_job_that_finished_without_them(finished, tmp_path):
-    assert not finished[1].table["set"].str.startswith("strict").any()
-    with pytest.raises(InputError, match="its strict_scores is unset, not True"):
-        sweep(training_file(tmp_path, "steps = 4\nstrict_scores = true"), finished[1].folder)
-
-
-@pytest.mark.slow
-def test_strict_scores_are_those_of_evaluate_and_leave_the_others_alone(finished, tmp_path):
-    path = training_file(tmp_path, "steps = 4\nstrict_scores = true")
-    result = sweep(path, device="cpu", progress=False)
-    is_strict = result.table["set"].str.startswith("strict_")
-    pd.testing.assert_frame_equal(result.table[~is_strict], finished[1].table)
-    model = HookedSudokuTransformer.from_pretrained(result.folder / RUN, device="cpu")
-    expected = evaluate(model, n=6, strict=True).to_frame()
-    expected = expected.query("set in ['within', 'held_out'] and part not in ['yes', 'no']")
-    columns = ["part", "n", "final_answer", "whole_sequence"]
-    assert result.table[is_strict][columns].values.tolist() == expected[columns].values.tolist()
+def test_a_runs_rows_are_those_of_evaluate_and_strict_ones_lead(finished):
+    table = finished[1].table
+    assert table.loc[0, ["set", "problems"]].tolist() == ["within", "strict"]
+    model = HookedSudokuTransformer.from_pretrained(finished[1].folder / RUN, device="cpu")
+    columns = ["set", "part", "n", "final_answer", "whole_sequence"]
+    assert (
+        table[columns].values.tolist() == evaluate(model, n=6).to_frame()[columns].values.tolist()
+    )
 
 
 @pytest.mark.slow
 def test_a_trial_is_scored_on_the_validation_pool_and_on_strict_problems(tmp_path):
     path = training_file(tmp_path, 'seeds = 100\nsteps = 2\npool = "validation"')
     result = sweep(path, device="cpu", progress=False)
-    assert {"held_out", "strict_held_out", "strict_within"} <= set(result.table["set"])
+    assert {"within", "held_out", "usual_held_out"} <= set(result.table["set"])
     record = json.loads((result.folder / "records/digits-srl-seed100.json").read_text())
     assert record["held_out_mistakes"]["n"] == 6
     assert [stint["updates"] for stint in record["stints"]] == [2]
     settings = RunFolder(result.folder / "runs/digits-srl-seed100").read_settings()
-    for problems in (*settings.final_sets().values(), *settings.final_sets(strict=True).values()):
+    for problems in settings.final_sets(settings.condition.split).values():
         assert in_pool(problems.grids, "validation").all()
     with pytest.raises(InputError, match="its pool is validation, not test"):
         sweep(training_file(tmp_path, "seeds = 100\nsteps = 2"))
@@ -219,3 +210,12 @@ def test_small_trainings_share_a_gpu(tmp_path, monkeypatch, lines, at_once, shar
             machine.start(job, folder.paths(job))
     assert [command[-1] for command, _ in started] == [share] * at_once
     assert {options["env"]["TORCHINDUCTOR_COMPILE_THREADS"] for _, options in started} == {"1"}
+
+
+def test_a_worker_reads_no_input_and_a_dropped_job_is_kept_in_the_result(tmp_path):
+    """On Windows, SciPy cannot be imported while a thread waits on standard input."""
+    code = "import sys\ndef measure(model, k=0):\n    return {'read': len(sys.stdin.read())}"
+    first = sweep(probe_file(tmp_path, code, "vary = { k = [1] }"), progress=False)
+    assert (first.table["read"].tolist(), first.left_out) == ([0], [])
+    second = sweep(probe_file(tmp_path, code, "vary = { k = [2] }"), progress=False)
+    assert second.left_out == first.ran

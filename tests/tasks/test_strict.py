@@ -66,18 +66,29 @@ def test_a_user_s_grids_give_their_strict_pairs_or_a_refusal(model):
         assert scope.contains(sets[name]).all()
         assert_strict(sets[name])
     with pytest.raises(si.InputError, match="no strict pair"):
-        si.evaluate(model, [si.Grid([GRID.values[0], *[0] * 35])], strict=True)
+        si.evaluate(
+            model.declare_training(condition), [si.Grid([GRID.values[0], *[0] * 35])], strict=True
+        )
 
 
 def test_strict_problems_expose_a_model_that_answers_directly():
-    def accuracy(*flags):
-        done = CliRunner().invoke(
-            app, ["evaluate", "all-direct", "--problems=200", "--json", *flags]
-        )
-        return json.loads(done.stdout)["scores"]["within"]["final_answer"]
+    def scores(*flags):
+        arguments = ["evaluate", "all-direct", "--problems=200", "--json", *flags]
+        return json.loads(CliRunner().invoke(app, arguments).stdout)["scores"]
 
-    assert accuracy() > 0.85
-    assert accuracy("--strict") < 0.65
+    both = scores()
+    assert both["within"]["final_answer"] < 0.65 < 0.85 < both["usual_within"]["final_answer"]
+    assert scores("--strict") == {k: v for k, v in both.items() if not k.startswith("usual")}
+
+
+def test_a_user_s_strict_pairs_are_renamed_into_both_sides_of_a_split_of_digits():
+    grids = [
+        problem.grid for problem in si.hidden_singles(20, si.Scope(digits=(1, 2)), strict=True)
+    ]
+    sets = puzzle_sets(si.CONDITIONS["digits-unpadded"], grids, 100)
+    assert len(sets["held_out"]) == len(sets["within"]) >= 20
+    assert set(sets["held_out"].digits) == {4, 5}
+    assert_strict(sets["held_out"])
 
 
 def test_a_condition_can_train_on_strict_pairs():

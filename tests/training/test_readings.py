@@ -46,13 +46,13 @@ def test_a_grid_that_sees_the_prompt_is_cached_and_generates_as_plain_passes_do(
     positions, problems
 ):
     model = tiny_model(positions=positions, grid_sees_prompt=True)
-    tokens, ids = model.to_tokens(problems), scoring_ids(model, len(problems))
-    given = model.position_ids(tokens, None if ids is None else ids[:, : tokens.shape[1] - 36])
+    tokens = model.to_tokens(problems)
+    given = model.position_ids(tokens)
     grid, text, end = tokens[:, :36], tokens[:, 36:], problems.format.position("candidate") + 1
     cache = KeyValueCache.of_prompted_grid(model, grid, text[:, :end], given[:, :end])
     torch.testing.assert_close(cache.extend(text, given)[0], model(tokens, given)[:, 36:])
-    plain = generate(model, problems, ids, steps=[lambda *_: ()])
-    assert (generate(model, problems, ids) == plain).all()
+    plain = generate(model, problems, lambda *_: ())
+    assert (generate(model, problems) == plain).all()
 
 
 def test_answers_first_equal_plain_passes_when_the_grid_sees_the_prompt():
@@ -60,7 +60,7 @@ def test_answers_first_equal_plain_passes_when_the_grid_sees_the_prompt():
     problems = si.hidden_singles(16, model.provenance.condition.split.held_out)
     blind = generate(model, problems)
     model.cfg.grid_sees_prompt = True
-    plain = generate(model, problems, steps=[lambda *_: ()])
+    plain = generate(model, problems, steps=lambda *_: ())
     assert (plain != blind).any()
     assert (generate_answers_first(model, problems) == plain).all()
 
@@ -146,3 +146,15 @@ def test_the_screen_separates_what_its_page_says():
     assert set(np.abs(in_each @ in_each.T - 24 * np.eye(40)).ravel()) == {0, 24 / 3}
     assert set(np.abs(in_each @ pairs.T).ravel()) == {0, 24 / 3}
     assert set(np.abs(factors @ pairs.T).ravel()) == {0, 96 / 3}
+
+
+def test_a_recipe_carries_its_readings_and_a_condition_overrides_them():
+    readings = ("question_supplied", "alibi_covers_grid", "equal_layers", "loss_on_supplied")
+    recipe, condition = tiny_recipe(**dict.fromkeys(readings, True)), si.CONDITIONS["digits-alibi"]
+    trainer = Trainer(Settings(condition, recipe, 0, "float32"), torch.device("cpu"))
+    cfg, (first, _, last) = trainer.model.cfg, trainer.model.blocks
+    assert (cfg.question_supplied, cfg.positions) == (True, "alibi-whole")
+    torch.testing.assert_close(first.state_dict(), last.state_dict(), atol=0, rtol=0)
+    assert [len(data.read) for data in trainer.data.values()] == [30, 30, 22]
+    own = Settings(replace(condition, question_supplied=False), recipe, 0, "float32")
+    assert not own.config().question_supplied

@@ -30,10 +30,6 @@ _AIM = 0.5
 USUAL_PUZZLES, _MOST_PUZZLES = 256, 2048
 
 
-class NoEditError(InputError):
-    """No edit that was tried is both a gain and safe."""
-
-
 def why_not_repair(model: HookedSudokuTransformer, n: int) -> str | None:
     condition = condition_of(model)
     if condition.split.kind != "digits":
@@ -161,7 +157,7 @@ def repair(
         raise InputError("layers is empty, so nothing would be edited.")
     edited = best_edit(model, chosen, n, check_int("the sample seed", sample_seed, 0))
     if edited is None:
-        raise NoEditError(
+        raise InputError(
             "no edit was found that gains on held-out digits without a loss elsewhere."
         )
     return edited
