@@ -140,7 +140,8 @@ def test_fine_tuning_changes_only_the_named_weights_of_a_copy(model):
     changed = {name for name, weight in tuned.state_dict().items() if (weight != start[name]).any()}
     assert changed == {"unembed.b_U", *(name for name in start if "1.mlp" in name)}
     assert not tuned.training
-    assert tuned.provenance == replace(model.provenance, edits=tuned.provenance.edits)
+    added = {name: getattr(tuned.provenance, name) for name in ("edits", "experience")}
+    assert tuned.provenance == replace(model.provenance, **added)
 
     def loss(some):
         tokens = some.to_tokens(problems)

@@ -28,7 +28,7 @@ def test_a_changed_score_changes_its_row_alone():
     changed = table["condition"] == "all-direct"
     table.loc[changed, "whole_sequence"] = 0.25
     table.loc[changed, "final_answer"] = 0.5 + table["seed"] / 10
-    table.loc[changed & (table["set"] == "strict_within"), "final_answer"] = 0.125
+    table.loc[changed & (table["set"] == "within"), "final_answer"] = 0.125
     after = tables.updated(page, pd.read_csv(CLAIMS), table)
     pairs = zip(page.splitlines(), after.splitlines(), strict=True)
     expected = "| `all-direct` | 5 | 70.0 | 25.0 | 1 | 50.0 | 12.5 |"
