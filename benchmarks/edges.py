@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from timing import Row, Size, require_close, timed
 from transformer_lens.tools.analysis import attribution_patching as lens
@@ -29,20 +30,28 @@ def _metric(logits: torch.Tensor) -> torch.Tensor:
     return logit_difference(logits[0, -1])
 
 
+def _own_metric(logits: torch.Tensor, pairs: si.Pairs) -> torch.Tensor:
+    """The default metric, without its rule that a gap must reach one logit."""
+    return logit_difference(logits)
+
+
 def compare_edges(device: torch.device, size: Size) -> Iterator[Row]:
-    """TransformerLens is wrong under post-norm, so this is a random pre-norm model."""
+    """TransformerLens refuses post-norm, so this is a random pre-norm model."""
     config = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", device=device).cfg
     smaller: dict[str, Any] = {"n_heads": 2, "n_layers": 2} if size == "tiny" else {}
     torch.manual_seed(0)
     model = si.HookedSudokuTransformer(replace(config, norm="pre", **smaller)).eval()
-    twins = si.make_twins(_PAIRS[size])
+    twins, fresh = (si.make_twins(_PAIRS[size], seed=seed) for seed in (0, 1))
     # With the digits rotated, every cell and the prompt differ, so no pass can be skipped.
-    pairs = si.Pairs(twins.free.rotate(1), twins.blocked)
+    both = si.Problems.of([twins.free.rotate(1), twins.blocked])
+    # Faithfulness needs a clear gap, so the side with the lower metric is always the donor.
+    ranks = si.run(model, both).reshape(2, -1).argsort(axis=0)
+    pairs = si.Pairs(*(both[rank * len(twins) + np.arange(len(twins))] for rank in ranks))
     clean, corrupt = (
         model.to_tokens(side)[:, : pairs.readout[0] + 1] for side in (pairs.recipient, pairs.donor)
     )
     options: dict[str, Any] = {"steps": 1, "sizes": [], "random": 0}
-    ours = timed(lambda: si.trace_edges(model, pairs, pairs, **options), device, 2)
+    ours = timed(lambda: si.trace_edges(model, pairs, fresh, **options), device, 2)
     by_edge = lens.EdgeAttributionConfig(granularity="edge")
     theirs = timed(lambda: lens.attribution_patch(model, clean, corrupt, _metric, by_edge), device)
     groups = defaultdict(list)
@@ -68,7 +77,7 @@ def compare_edges(device: torch.device, size: Size) -> Iterator[Row]:
         gaps = [each.full_metric - each.corrupt_metric for each in found]
         return sum(each.recovered * gap for each, gap in zip(found, gaps, strict=True)) / sum(gaps)
 
-    ours = timed(lambda: si.run_edges(model, pairs, names)["value"], device, 2)
+    ours = timed(lambda: si.run_edges(model, pairs, names, metric=_own_metric)["value"], device, 2)
     theirs = timed(share, device)
     error = require_close("faithfulness", ours.value, theirs.value, 1e-3)
     details = {"pairs": len(pairs), "edges": len(names), "difference": error}

@@ -34,12 +34,13 @@ def _subspaces(model: si.HookedSudokuTransformer, n: int, seed: int, across: boo
 
     It is fitted on Naked Singles alone, or `across` tasks: from Naked into Hidden Singles.
     """
-    hidden = si.hidden_singles(40 * n + 400, seed=seed, pool="train")
-    naked = hidden.as_naked_singles(_condition(model).naked_layout)
-    train, test = (
-        si.make_counterfactuals("candidate", hidden if across else naked, size, donors=naked)
-        for size in (12 * n, 8)
-    )
+
+    def pairs(pool: Any, problems: int, size: int) -> si.Counterfactuals:
+        hidden = si.hidden_singles(problems, seed=seed, pool=pool)
+        naked = hidden.as_naked_singles(_condition(model).naked_layout)
+        return si.make_counterfactuals("candidate", hidden if across else naked, size, donors=naked)
+
+    train, test = pairs("train", 40 * n + 400, 12 * n), pairs("validation", 400, 8)
     sites = [si.Site("resid_pre", layer, "text") for layer in range(1, model.cfg.n_layers)]
     options: dict[str, Any] = {"rank": RANK, "epochs": 12, "random_weights": False}
     return [si.find_subspace(model, site, train, {"": test}, **options).site for site in sites]

@@ -35,7 +35,7 @@ def on_gpu():
 def test_cuda_is_the_default_and_writes_what_the_cpu_does(trained, on_gpu):
     assert on_gpu.device.type == DEVICE.type
     assert on_gpu.solve(TWINS.free[0]).text == trained.solve(TWINS.free[0]).text
-    scores = [si.evaluate(m, n=100).scores["within"] for m in (trained, on_gpu)]
+    scores = [si.evaluate(m, n=100).scores["within"]["whole_sequence"] for m in (trained, on_gpu)]
     assert scores[0] == pytest.approx(scores[1], abs=0.011)
 
 
@@ -50,7 +50,7 @@ def test_cuda_is_the_default_and_writes_what_the_cpu_does(trained, on_gpu):
         lambda model: si.split_attention(model, TWINS).attention,
         lambda model: si.match_digits(model, TWINS).preference,
         lambda model: si.cross_contexts(model, TWINS, [1]).to_frame()["twin_difference"],
-        lambda model: si.trace_circuit(model, TWINS, TWINS, steps=2).whole,
+        lambda model: si.trace_circuit(model, TWINS, si.make_twins(4, seed=1), steps=2).whole,
     ],
 )
 def test_probes_agree_with_the_cpu(trained, on_gpu, probe):

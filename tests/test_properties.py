@@ -112,7 +112,7 @@ METHODS = {
     "weigh_hypotheses": lambda m, d: si.weigh_hypotheses(m, d.twins, d.fresh, 4),
     "fine_tune": lambda m, d: logits_of(si.fine_tune(m, d.problems, steps=2, batch_size=2)),
     "localise": lambda m, d: si.localise(m, d.grids, n_twins=2),
-    "repair": lambda m, d: logits_of(si.repair(m, n=8)),
+    "repair": lambda m, d: logits_of(si.repair(m, n=48)),
 }
 #: These fit all their puzzles at once, and refuse a budget that does not hold them.
 LARGE = ("localise", "repair")
@@ -171,7 +171,7 @@ def check_invariance(name, model, gigabytes):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_result_is_the_same_in_any_order_and_budget_and_it_pickles(name, failing):
-    check_invariance(name, failing, 0.2 if name in LARGE else 0.02)
+    check_invariance(name, failing, 0.4 if name in LARGE else 0.02)
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name not in SLOW])

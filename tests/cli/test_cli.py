@@ -105,7 +105,7 @@ def test_localise_prints_the_headline_and_a_table_unless_verbose(run, tmp_path):
     headline, table, where = short.split("\n\n")
     stored = json.loads(next(tmp_path.glob("reports/*/report.json")).read_text())
     assert headline.split() == stored["headline"].split()
-    assert [row.split()[3:5] for row in table.splitlines()[2:]] == [["localised", "L0H0"]] * 2
+    assert [row.split()[4:6] for row in table.splitlines()[2:]] == [["localised", "L0H0"]] * 2
     assert "report.html" in where
     assert long.startswith(headline)
     assert "Circuit:" in long

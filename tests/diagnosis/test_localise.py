@@ -131,7 +131,7 @@ def test_a_fall_on_rows_or_columns_with_no_gap_names_no_component(name, monkeypa
     """The model has learned every row and house; only its reported accuracy is made to fall."""
     model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", 1, recipe="fast-1")
     split = si.CONDITIONS[name].split
-    model.provenance = replace(model.provenance, condition=si.CONDITIONS[name])
+    model.declare_training(name)
     accuracy, trained = Case.accuracy, replace(split.trained, digits=(1, 2, 3, 6))
     monkeypatch.setattr(si.Split, "trained", trained)
     monkeypatch.setattr(Case, "accuracy", lambda *args: {**accuracy(*args), "falls": True})

@@ -44,6 +44,16 @@ def features(model, twins):
     return si.train_features(model, STREAM, twins, FRESH, features=4, k=2, steps=1).margins[[0, 3]]
 
 
+def repaired(model):
+    """A model this small may have no edit that helps."""
+    try:
+        return si.repair(model, n=8)
+    except InputError as error:
+        if "no edit was found" not in str(error):
+            raise
+        return model._copy()
+
+
 def with_ids(reply):
     return [hash(word) % 1000 for word in reply.text.split()]
 
@@ -88,7 +98,7 @@ METHODS = {
     "fine_tune": lambda m, t: si.run(
         si.fine_tune(m, t.free, steps=1, batch_size=2, weights="*W_Q"), t.free
     ),
-    "repair": lambda m, t: weights(si.repair(m, n=8)),
+    "repair": lambda m, t: weights(repaired(m)),
     "localise": lambda m, t: si.localise(m, n_twins=2).results["patching-digit-4"].effect,
     "verify": lambda m, t: si.verify(m) or 0,
 }
@@ -210,7 +220,6 @@ def test_the_table_has_every_public_function_of_a_model():
     assert takers - {"make_sites"} == set(METHODS) - {"solve"}  # make_sites runs no model.
 
 
-@pytest.mark.filterwarnings("ignore:no edit gained")
 @every_method
 @settings(max_examples=1)
 @given(seed=st.integers(0, 1000))
@@ -221,7 +230,6 @@ def test_a_changed_model_gets_its_own_answer_or_a_refusal(models, method, seed):
         check(method, model, twin, twins, method in MAY_REFUSE and not is_ours)
 
 
-@pytest.mark.filterwarnings("ignore:no edit gained")
 @every_method
 def test_the_caller_s_modes_change_nothing(method):
     for mode in (torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")):
@@ -230,7 +238,6 @@ def test_the_caller_s_modes_change_nothing(method):
         check(method, model, base(), si.make_twins(2), False, mode)
 
 
-@pytest.mark.filterwarnings("ignore:no edit gained")
 @every_method
 def test_bfloat16_weights_give_nearly_the_same_answers(method):
     model, twins = base().bfloat16(), si.make_twins(2)

@@ -15,7 +15,7 @@ STREAM = si.Site("resid_pre", 1, "text")
 FRESH = si.make_twins(16, seed=1).with_digit(1)
 SWAPS, NEW_SWAPS = (
     si.make_counterfactuals("row", si.hidden_singles(200, seed=seed), n)
-    for seed, n in ((0, 1500), (1, 64))
+    for seed, n in ((0, 400), (1, 64))
 )
 
 

@@ -199,4 +199,4 @@ def test_a_repair_holds_on_test_puzzles_after_saving_and_leaves_the_original(tmp
     assert not loaded.provenance.scores
     before, after = (si.evaluate(m, n=500).scores for m in (model, loaded))
     assert after["held_out"]["whole_sequence"] > before["held_out"]["whole_sequence"] + 0.15
-    assert after["within"]["whole_sequence"] > before["within"]["whole_sequence"] - 0.02
+    assert after["usual_within"]["whole_sequence"] > before["usual_within"]["whole_sequence"] - 0.02

@@ -98,7 +98,8 @@ def test_it_opens_on_the_fault_and_the_switch_brings_attention_back(exploration,
     ids=["naked", "direct", "full"],
 )
 def test_every_format_is_drawn(trained, page, tmp_path, problem):
-    si.explore(trained, problem).save_html(tmp_path / "page.html")
+    with si.allow_unseen_formats():
+        si.explore(trained, problem).save_html(tmp_path / "page.html")
     page.goto((tmp_path / "page.html").as_uri())
     assert page.locator(".left .chosen .cell").count() == 36
     assert page.locator(".left .token").count() == len(problem.roles)

@@ -101,7 +101,7 @@ def test_first_mistakes_account_for_every_reply():
 @pytest.mark.slow
 def test_one_command_draws_every_figure(tmp_path, monkeypatch):
     study = made_up({"digits-padded": 0.9})
-    tables = {"study": study, "mistakes": MISTAKES, "strict": made_up({}, seeds=1)}
+    tables = {"study": study, "mistakes": MISTAKES, "strict": made_up({}, seeds=1, prefix="")}
     for name, table in tables.items():
         (tmp_path / name).mkdir()
         table.to_csv(tmp_path / name / "table.csv")
