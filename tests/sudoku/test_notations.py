@@ -48,6 +48,7 @@ ONE_GRID = {
     "groups": " ".join(ROWS),
     "rows": "\n".join(ROWS),
     "spaces for empty cells": "\n".join(ROWS).replace(".", " "),
+    "the same, with more after": "   \n".join(ROWS).replace(".", " "),
     "the same, cut short": "Easy\n\n" + "\n".join(row.replace(".", " ").rstrip() for row in ROWS),
     "a note over three lines": f'id,note,puzzle\n1,"a ""b""\n\n{SOLUTION[::-1]}",{LINE}\n',
     "a header over two lines": f'"the\nnote";puzzle\nx;{LINE}',

@@ -22,7 +22,7 @@ from sudoku_interp.sudoku.notations.rows import Row, boxed_cells, grids_in_rows
 _LONGEST_LINE = 200_000
 #: The most lines that one quoted field may span.
 _LONGEST_FIELD = 1000
-_SPACED = re.compile(r"(?=.*[1-6])[1-6 ]{1,6}| {6}")
+_SPACED = re.compile(r"[1-6 ]{0,5}[1-6] *| {6,}")
 _BARS = str.maketrans(dict.fromkeys("│┃║¦", "|"))
 _COMMENT = re.compile(r"(^|\s)(#|//).*")
 _RULE = re.compile(r"[\s|+:*.'=\u2500-\u257f-]*")
@@ -102,7 +102,9 @@ def _rows_with_spaces(lines: list[str]) -> dict[int, str]:
     for is_row, group in groupby(enumerate(lines, 1), lambda row: bool(_SPACED.fullmatch(row[1]))):
         run = dict(group)
         if is_row and len(run) % SIZE == 0 and any(" " in row.rstrip() for row in run.values()):
-            rows |= {number: row.ljust(SIZE).replace(" ", ".") for number, row in run.items()}
+            rows |= {
+                number: row[:SIZE].ljust(SIZE).replace(" ", ".") for number, row in run.items()
+            }
     return rows
 
 
