@@ -168,7 +168,8 @@ def train_features(
         active = trained.encode(x)
         return active > 0, active, (trained.decode(active) - x).square()
 
-    (counts, totals, errors), variance = fresh.sums(use), fresh.moments()[1]
+    with own_modes(model.device):
+        (counts, totals, errors), variance = fresh.sums(use), fresh.moments()[1]
     return replace(
         trained,
         frequency=(counts / len(fresh)).float().numpy(),
