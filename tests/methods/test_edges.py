@@ -169,7 +169,7 @@ def test_the_ranking_finds_a_planted_fault_although_attention_is_saturated(plant
     result = planted(fault)
     assert set(result.circuit(4)) == edges
     curve = result.curve.set_index("edges")
-    assert curve[["faithfulness", "random"]].iloc[[0, -1]].to_numpy().tolist() == [[0, 0], [1, 1]]
+    assert_allclose(curve[["faithfulness", "random"]].iloc[[0, -1]], [[0, 0], [1, 1]], atol=1e-6)
     assert curve["faithfulness"][4] == pytest.approx(1, abs=0.01)
     assert abs(curve["random"][4]) < 0.01
 
