@@ -247,6 +247,7 @@ def test_independent_interventions_act_alike_in_any_order(labelled, places, acti
     assert_allclose(si.run(labelled, DATA.twins[:3], together), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_each_control_fails_an_untrained_model(failing, seed):
     model, twins, fresh = failing._untrained(seed), DATA.twins, DATA.fresh

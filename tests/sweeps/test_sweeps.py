@@ -212,6 +212,7 @@ def test_small_trainings_share_a_gpu(tmp_path, monkeypatch, lines, at_once, shar
     assert {options["env"]["TORCHINDUCTOR_COMPILE_THREADS"] for _, options in started} == {"1"}
 
 
+@pytest.mark.slow
 def test_a_worker_reads_no_input_and_a_dropped_job_is_kept_in_the_result(tmp_path):
     """On Windows, SciPy cannot be imported while a thread waits on standard input."""
     code = "import sys\ndef measure(model, k=0):\n    return {'read': len(sys.stdin.read())}"
