@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import sudoku_interp as si
 from sudoku_interp.engine.runner import Run
 from sudoku_interp.training.folder import RunFolder
+from sudoku_interp.training.loss import backpropagate
 from sudoku_interp.training.settings import Settings
 from sudoku_interp.training.trainer import Trainer
 
@@ -83,7 +84,7 @@ def losses_of(trainer, updates):
         warnings.filterwarnings("error", "training goes on uncompiled")
         for _ in range(updates):
             trainer.update()
-    return np.array([torch.stack(each)[-updates:].tolist() for each in trainer._losses.values()])
+    return np.concatenate([torch.stack(each)[-updates:].cpu() for each in trainer._losses.values()])
 
 
 def test_compiled_updates_follow_plain_ones():
@@ -93,18 +94,28 @@ def test_compiled_updates_follow_plain_ones():
     assert_allclose(compiled, plain, atol=0.02)
 
 
-def test_a_captured_graph_draws_its_dropout_from_the_update_s_number():
+@pytest.mark.parametrize("condition", ["digits-srl", "digits-alibi", "rows-curriculum"])
+def test_captured_updates_follow_plain_ones(condition):
+    """A curriculum's batches change after two updates, so its graph is captured twice."""
+    recipe = tiny_recipe("paper", d_model=32, n_layers=2, adam_lr=0.003)
+    settings = Settings(si.CONDITIONS[condition], recipe, 0, "float32")
+    captured, plain = Trainer(settings, DEVICE), Trainer(settings, DEVICE)
+    plain._backpropagate = backpropagate
+    assert_allclose(losses_of(captured, 6), losses_of(plain, 6), atol=1e-3)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_captured_graph_draws_its_dropout_from_the_update_s_number(compiled):
     """The weights and the batch stay the same, so only dropout can move the loss."""
     recipe = tiny_recipe("paper", d_model=32, n_layers=1, adam_lr=0.0, dropout=0.5)
     settings = Settings(si.CONDITIONS["all-stepwise"], recipe, 0, "bfloat16")
-    trainer = Trainer(settings, DEVICE, compiled=True)
+    trainer = Trainer(settings, DEVICE, compiled)
     batches = trainer.batches()
     trainer.batches = lambda: batches
-    # The first updates warm up and capture the graph, and the later ones replay it.
-    replayed = losses_of(trainer, 8)[0, 4:]
+    replayed = losses_of(trainer, 8)[4:]
     trainer.done = 4
     assert len(set(replayed)) == 4
-    assert_allclose(losses_of(trainer, 4)[0], replayed, rtol=1e-6)
+    assert_allclose(losses_of(trainer, 4), replayed, rtol=1e-6)
 
 
 def test_a_run_moves_between_devices(tmp_path):

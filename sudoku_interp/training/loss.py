@@ -80,13 +80,13 @@ def backpropagate(model: Network, batches: list[Batch], half: bool) -> Float[Ten
 
 
 class CompiledBackpropagation:
-    """`backpropagate` as fused kernels, which a GPU replays as a captured graph.
+    """`backpropagate` as fused kernels.
 
     Compiling needs a C compiler, and on a GPU Triton. Where it fails, training warns and goes on.
     """
 
     def __init__(self) -> None:
-        self._losses = torch.compile(task_losses, dynamic=False, mode="reduce-overhead")
+        self._losses = torch.compile(task_losses, dynamic=False)
         self.failed = False
 
     def __call__(self, model: Network, batches: list[Batch], half: bool) -> Float[Tensor, "task"]:
@@ -94,10 +94,8 @@ class CompiledBackpropagation:
         if self.failed:
             return backpropagate(model, batches, half)
         try:
-            torch.compiler.cudagraph_mark_step_begin()
             with _autocast(model, half):
-                # The next replay overwrites a graph's output.
-                losses = self._losses(model, batches).clone()
+                losses = self._losses(model, batches)
             # The backward pass compiles when it first runs, and its errors have no common class.
             losses.sum().backward()
             return losses.detach()

@@ -13,6 +13,7 @@ from sudoku_interp.model.devices import device_name, send
 from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.modes import seeded
+from sudoku_interp.model.positions import SCHEMES
 from sudoku_interp.model.record import experience_of
 from sudoku_interp.model.scoring import Scores, mark_model, summarise, whole_sequence_accuracy
 from sudoku_interp.storage.checkpoints import Provenance
@@ -21,6 +22,7 @@ from sudoku_interp.tasks.experience import Experience
 from sudoku_interp.tasks.scored_sets import Sets, generated_sets, usual_sets
 from sudoku_interp.tasks.splits import Split
 from sudoku_interp.tasks.vocabulary import FIRST_WORD
+from sudoku_interp.training.capture import Backpropagation, CapturedBackpropagation
 from sudoku_interp.training.data import TaskData, training_sets
 from sudoku_interp.training.loss import Batch, CompiledBackpropagation, backpropagate
 from sudoku_interp.training.muon import Muon
@@ -45,8 +47,13 @@ class Trainer:
         self.experience = None if settings.start else Experience.of(settings.condition)
 
         # The compiled loss has no plain path.
-        compiled = compiled and not what_is_changed(self.model)
-        self._compiled = CompiledBackpropagation() if compiled else None
+        is_unchanged = not what_is_changed(self.model)
+        self._compiled = CompiledBackpropagation() if compiled and is_unchanged else None
+        self._backpropagate: Backpropagation = self._compiled or backpropagate
+        # A user's own scheme may read a tensor's values, which a captured graph cannot do.
+        is_ours = is_unchanged and self.model.cfg.positions in SCHEMES.built_in
+        if device.type == "cuda" and is_ours:
+            self._backpropagate = CapturedBackpropagation(self._backpropagate)
 
         named = dict(self.model.named_parameters())
         self._matrices: dict[str, Tensor] = {
@@ -142,7 +149,7 @@ class Trainer:
             optimiser.zero_grad()
         with seeded(int(seeds.generate_state(1)[0]), self.model.device):
             batches, half = self.batches(), self.settings.precision == "bfloat16"
-            losses = (self._compiled or backpropagate)(self.model, list(batches.values()), half)
+            losses = self._backpropagate(self.model, list(batches.values()), half)
         if recipe.clip:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip)
         if lost := recipe.weight_decay * (recipe.muon_lr or recipe.adam_lr) * self.rate():
