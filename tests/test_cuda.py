@@ -125,4 +125,4 @@ def test_a_run_moves_between_devices(tmp_path):
     si.train("digits-unpadded", tmp_path, steps=6, device="cpu", **options)
     later = si.train("digits-unpadded", tmp_path, steps=8, **options)
     assert [stint["updates"] for stint in RunFolder(tmp_path).stints()] == [4, 2, 2]
-    assert np.isfinite(later.W_U.detach().numpy()).all()
+    assert later.W_U.isfinite().all()

@@ -28,7 +28,7 @@ VERSIONS = {
     "run-state": 3,
     "result": 3,
     "report": 4,
-    "sweep": 1,
+    "sweep": 2,
     "sweep-job": 4,
 }
 _PROJECT = "sudoku-interp"

@@ -64,6 +64,14 @@ def _report(report: Header) -> None:
         case["usual_final_answer"], case["final_answer"] = case["final_answer"], None
 
 
+def _sweep(index: Header) -> None:
+    # The `paper` recipe read the paper otherwise, and a sweep keeps the recipe that it began with.
+    if "paper" in index.get("recipes", {}):
+        readings = ("question_supplied", "alibi_covers_grid", "equal_layers", "loss_on_supplied")
+        earlier = {"empty_cell_odds": 4.0, **dict.fromkeys(readings, False)}
+        index["recipes"]["paper"] = {"name": "paper", **earlier}
+
+
 def _sweep_job(job: Header) -> None:
     settings, columns = job["settings"], job.get("columns", {})
     if job["kind"] == "train":
@@ -83,5 +91,6 @@ _CHANGES: dict[str, tuple[int, Callable[[Header], None]]] = {
     "run-state": (2, _run_state),
     "result": (2, _result),
     "report": (3, _report),
+    "sweep": (1, _sweep),
     "sweep-job": (3, _sweep_job),
 }

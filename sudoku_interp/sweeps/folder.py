@@ -25,13 +25,13 @@ class SweepFolder:
     def claimed(self) -> AbstractContextManager[None]:
         return files.claim_folder(self.index_file, "sweep")
 
-    def recipes(self) -> dict[str, str]:
+    def recipes(self) -> dict[str, Any]:
         """What each recipe's name meant when this sweep first used it."""
         if not self.index_file.is_file():
             return {}
         return dict(files.read_json(self.index_file, "sweep").get("recipes", {}))
 
-    def write_index(self, recipes: dict[str, str]) -> None:
+    def write_index(self, recipes: dict[str, Any]) -> None:
         files.write_json(self.index_file, "sweep", {"recipes": recipes})
 
     def paths(self, job: Job) -> JobFiles:
@@ -71,9 +71,8 @@ class SweepFolder:
     def prepare(self, job: Job) -> None:
         paths = self.paths(job)
         paths.outcome.unlink(missing_ok=True)
-        order = {
-            key: getattr(job, key) for key in ("kind", "settings", "snapshot_every", "plugins")
-        }
+        keys = ("kind", "settings", "snapshot_every", "compiled", "plugins")
+        order = {key: getattr(job, key) for key in keys}
         files.write_json(paths.order, "sweep-job", order)
         for name, source in job.inputs.items():
             content = source if isinstance(source, bytes) else source.read_bytes()

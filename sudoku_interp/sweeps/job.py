@@ -22,6 +22,8 @@ class Job:
     gpus: float | None = None
     usual_gpus: float = 1
     snapshot_every: int | None = None
+    #: Whether a training on a GPU compiles its updates. None leaves that to `train`.
+    compiled: bool | None = None
     #: Files that the worker needs, by the name that it finds them under.
     inputs: Mapping[str, Path | bytes] = field(default_factory=dict)
     #: Which of the inputs to load as plug-ins, in order.

@@ -36,6 +36,7 @@ _COMMON = ("name", "seeds", "recipe", "set", "vary", "cpus", "gpus")
 _KEYS = {
     "train": (
         *("conditions", "steps", "precision", "snapshot_every", "pool", "start", "strict_scores"),
+        "compiled",
         *_COMMON,
     ),
     "probe": ("probes", "models", "puzzles", *_COMMON),
@@ -74,7 +75,7 @@ class SweepFile:
     def resolve(self, path: object) -> Path:
         return self.path.parent / Path(_text("a path", path)).expanduser()
 
-    def jobs(self, recipes: dict[str, str], more_plugins: Sequence[PathLike] = ()) -> list[Job]:
+    def jobs(self, recipes: dict[str, Any], more_plugins: Sequence[PathLike] = ()) -> list[Job]:
         """Return the file's jobs, after loading its plug-ins.
 
         `recipes` says what each name, such as "fast", means in this sweep, and is added to.
@@ -101,7 +102,7 @@ class SweepFile:
             raise InputError(f"{self.path} has no [[train]] or [[probe]] table, so nothing to run.")
         return list(found.values())
 
-    def _probes(self, block: Block, recipes: dict[str, str]) -> Iterator[Job]:
+    def _probes(self, block: Block, recipes: dict[str, Any]) -> Iterator[Job]:
         shared: dict[str, Path | bytes] = {}
         if "puzzles" in block:
             grids = read_grids(self.resolve(block["puzzles"]))
@@ -144,7 +145,7 @@ class SweepFile:
                 yield Job(name, "probe", settings, labels | varied, inputs=dict(inputs))
 
     def _models(
-        self, spec: object, block: Block, recipes: dict[str, str]
+        self, spec: object, block: Block, recipes: dict[str, Any]
     ) -> Iterator[tuple[str, Path]]:
         spec = _text("a model", spec)
         asked = _text("recipe", block.get("recipe", "fast"))
@@ -192,10 +193,11 @@ class SweepFile:
         accepted = None if args.kwarg else set(names)
         return f"{path.stem}.{function}", f"{path.name}:{function}", path, accepted
 
-    def _trainings(self, block: Block, recipes: dict[str, str]) -> Iterator[Job]:
+    def _trainings(self, block: Block, recipes: dict[str, Any]) -> Iterator[Job]:
         asked = _text("recipe", block.get("recipe", "fast"))
-        base = get_recipe(recipes.get(asked, asked))
-        recipes[asked] = base.name
+        if asked not in recipes:
+            recipes[asked] = get_recipe(asked).name
+        base = _recipe_meant(recipes[asked])
         precision, every = block.get("precision"), block.get("snapshot_every")
         inputs: dict[str, Path] = {}
         more: Block = {}
@@ -203,6 +205,7 @@ class SweepFile:
             raise InputError("every run is scored on strict problems, so leave out strict_scores.")
         if every is not None:
             check_int("snapshot_every", every, 1)
+        check_choice("value of compiled:", block.get("compiled"), (True, False, None))
         if "start" in block:
             spec = _text("start", block["start"])
             if spec in CONDITIONS:
@@ -229,8 +232,16 @@ class SweepFile:
                 {"condition": name, "recipe": recipe.name, "seed": seed, **varied},
                 usual_gpus=_SMALL_TRAINING_GPUS if settings.is_small else 1,
                 snapshot_every=every,
+                compiled=block.get("compiled"),
                 inputs=dict(inputs),
             )
+
+
+def _recipe_meant(meaning: str | Block) -> Recipe:
+    """A meaning is a recipe's name, or that with the fields in which this sweep's copy differs."""
+    if isinstance(meaning, str):
+        return get_recipe(meaning)
+    return replace(get_recipe(meaning["name"]), **meaning)
 
 
 def _with_plugins(job: Job, plugins: list[Path]) -> Job:

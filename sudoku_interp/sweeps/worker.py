@@ -32,6 +32,8 @@ def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any
     given.pop("plugins", None)
     given["start"] = paths.inputs / MODEL_INPUT if given.get("start") else None
     options = {"snapshot_every": order["snapshot_every"], "device": device, **given}
+    # Compiled updates are the slower ones on a CPU.
+    options["compiled"] = order["compiled"] if device == "cuda" else None
     model, folder = (
         train(condition, paths.output, recipe=recipe, **options),
         RunFolder(paths.output),

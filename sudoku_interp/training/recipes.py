@@ -206,9 +206,35 @@ PAPER = Recipe(
     curriculum_share=2 / 7,
     validate_every=1000,
     validation_size=500,
+    empty_cell_odds=1.0,
+    question_supplied=True,
+    alibi_covers_grid=True,
+    equal_layers=True,
+    loss_on_supplied=True,
 )
 
-RECIPES = Registry("recipe", {"fast": FAST_2, "fast-1": FAST_1, "fast-2": FAST_2, "paper": PAPER})
+FAST_3 = replace(
+    PAPER,
+    name="fast-3",
+    batch_size=96,
+    shared_grids=True,
+    hidden_singles=80_000,
+    clumping=4,
+    updates=2000,
+    decay_share=0.75,
+    decay_accuracy=0.9,
+    goal_accuracy=0.992,
+    max_updates=30_000,
+    curriculum_share=0.25,
+    curriculum_accuracy=0.95,
+    validate_every=250,
+    validation_size=128,
+)
+
+RECIPES = Registry(
+    "recipe",
+    {"fast": FAST_2, "fast-1": FAST_1, "fast-2": FAST_2, "fast-3": FAST_3, "paper": PAPER},
+)
 
 
 def get_recipe(recipe: str | Recipe) -> Recipe:

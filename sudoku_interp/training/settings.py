@@ -19,8 +19,8 @@ Precision = Literal["float32", "bfloat16"]
 
 #: Compiling takes a minute or two and saves milliseconds an update, so a shorter run is not repaid.
 _UPDATES_TO_REPAY_COMPILING = 20_000
-#: Weights times batch size. `fast-2` has a sixth of this, and `paper` over four times as much.
-_MOST_WORK_OF_A_SMALL_UPDATE = 100_000_000
+#: Weights times batch size. `fast-3` has less than this, and `paper` more.
+_MOST_WORK_OF_A_SMALL_UPDATE = 300_000_000
 
 
 def best_precision(device: torch.device) -> Precision:
@@ -114,7 +114,7 @@ class Settings:
 
     @property
     def is_small(self) -> bool:
-        """Whether an update leaves most of a GPU idle, so that several runs should share one."""
+        """Whether runs should share a GPU, which would idle while one of them starts or is scored."""
         work = self.config().matrix_weights * self.recipe.batch_size
         return work <= _MOST_WORK_OF_A_SMALL_UPDATE
 
