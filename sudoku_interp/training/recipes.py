@@ -217,6 +217,8 @@ FAST_3 = replace(
     PAPER,
     name="fast-3",
     batch_size=96,
+    adam_lr=3e-4,
+    warmup=100,
     shared_grids=True,
     hidden_singles=80_000,
     clumping=4,

@@ -114,7 +114,7 @@ class Settings:
 
     @property
     def is_small(self) -> bool:
-        """Whether runs should share a GPU, which would idle while one of them starts or is scored."""
+        """Whether runs should share a GPU, which idles while one of them starts or is scored."""
         work = self.config().matrix_weights * self.recipe.batch_size
         return work <= _MOST_WORK_OF_A_SMALL_UPDATE
 
