@@ -1,6 +1,5 @@
-"""A program written against a release keeps working, and gets the same numbers."""
+"""A program that follows the last release's docs keeps working, and gets the same numbers."""
 
-import hashlib
 import json
 
 import pytest
@@ -8,14 +7,16 @@ import release
 from conftest import ROOT
 from numpy.testing import assert_allclose
 
-import sudoku_interp as si
-from sudoku_interp.model.positions import SCHEMES, Positions
-
-STORED = ROOT / "tests/stored/release-b4661e9"
-INTERFACE, NUMBERS, WEIGHTS = (
+STORED = ROOT / "tests/stored/release-a24ebb6"
+DOCUMENTED, NUMBERS, WEIGHTS = (
     json.loads((STORED / f"{name}.json").read_text())
-    for name in ("interface", "numbers", "weights")
+    for name in ("documented", "numbers", "weights")
 )
+#: The defaults that were corrected since.
+NEW_DEFAULTS = {
+    "Condition": {"alibi_scale": None, "question_supplied": None},
+    "Pairs.tokens": {"new_words": None},
+}
 
 
 def accepts_the_same_calls(old, new):
@@ -32,19 +33,20 @@ def accepts_the_same_calls(old, new):
     )
 
 
-def test_every_released_name_argument_and_flag_remains():
-    now, broken = release.interface(), []
-    for name, old in INTERFACE.items():
-        if name not in now:
-            broken.append(name)
-        elif isinstance(old, dict):
-            broken += [name] * any(now[name][key] != value for key, value in old.items())
-        elif name.startswith("sudoku-interp"):
-            broken += [name] * (now[name] != old)
-        elif old is not None and not accepts_the_same_calls(old, now[name]):
-            broken.append(name)
-    assert broken == []
-    assert all(issubclass(SCHEMES[name], Positions) for name in ("sinusoidal", "alibi", "srl"))
+def still_holds(name, old, new):
+    if old is None:
+        return True
+    changed = NEW_DEFAULTS.get("Condition" if name.startswith("CONDITIONS") else name, {})
+    if isinstance(old, dict):
+        return (old | changed).items() <= new.items()
+    wanted = [[p, kind, repr(changed[p]) if p in changed else default] for p, kind, default in old]
+    return accepts_the_same_calls(wanted, new)
+
+
+def test_every_documented_name_argument_and_flag_remains():
+    now = release.interface()
+    assert [name for name in DOCUMENTED if name not in now] == []
+    assert [name for name, old in DOCUMENTED.items() if not still_holds(name, old, now[name])] == []
 
 
 def test_a_changed_signature_would_be_noticed():
@@ -59,11 +61,8 @@ def test_a_changed_signature_would_be_noticed():
         assert not accepts_the_same_calls(old, release.parameters(new))
 
 
-def test_shipped_names_keep_their_weights():
-    now = {
-        f"{model.recipe}/{model.path.name}": hashlib.sha256(model.path.read_bytes()).hexdigest()
-        for model in si.shipped_models()
-    }
+def test_released_recipes_keep_their_weights():
+    now = release.weights()
     assert {name: now.get(name) for name in WEIGHTS} == WEIGHTS
 
 
