@@ -21,7 +21,10 @@ SECTIONS = {
     "storage": "Shipped models",
     "engine": "Sites and interventions",
     "methods": "Methods and their results",
-    "diagnosis": "Diagnosis and editing",
+    "circuits": "Circuits and subspaces",
+    "extras": "Further tools",
+    "diagnosis": "Hypotheses",
+    "report": "The report and the explorer",
     "training": "Training",
     "sweeps": "Sweeps",
 }

@@ -8,10 +8,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sudoku_interp.diagnosis.editing.repair import repair
+    from sudoku_interp.circuits.edge_result import EdgeResult
+    from sudoku_interp.circuits.edges import run_edges, trace_edges
+    from sudoku_interp.circuits.node_result import CircuitResult
+    from sudoku_interp.circuits.nodes import trace_circuit
+    from sudoku_interp.circuits.path_result import PathResult
+    from sudoku_interp.circuits.paths import attribute_paths, patch_paths
+    from sudoku_interp.circuits.subspace_result import SubspaceResult
+    from sudoku_interp.circuits.subspace_search import find_subspace
     from sudoku_interp.diagnosis.hypotheses import HypothesisResult, weigh_hypotheses
-    from sudoku_interp.diagnosis.localise import localise
-    from sudoku_interp.diagnosis.report import Diagnosis
     from sudoku_interp.engine.interventions import Add, Intervention, Mean, Replace, Resample, Zero
     from sudoku_interp.engine.measure import activations, run
     from sudoku_interp.engine.metrics import token_difference
@@ -19,9 +24,16 @@ if TYPE_CHECKING:
     from sudoku_interp.engine.sites import Site, make_sites
     from sudoku_interp.engine.verify import verify
     from sudoku_interp.errors import InputError
-    from sudoku_interp.methods.across_models import ModelsResult, map_models
+    from sudoku_interp.extras.across_models import ModelsResult, map_models
+    from sudoku_interp.extras.editing.repair import repair
+    from sudoku_interp.extras.feature_training import train_features
+    from sudoku_interp.extras.model_comparison import ComparisonResult, compare_models
+    from sudoku_interp.extras.planted import planted_model
+    from sudoku_interp.extras.qk_digit_table import MatchResult, match_digits
+    from sudoku_interp.extras.qk_ov_decomposition import SplitResult, split_attention
+    from sudoku_interp.extras.sparse_features import Features
+    from sudoku_interp.extras.top_examples import ExampleResult, top_examples
     from sudoku_interp.methods.activation_patching import patch, patch_twins, twin_difference
-    from sudoku_interp.methods.attention_explorer import Exploration, explore
     from sudoku_interp.methods.attention_knockout import force_attention, knock_out
     from sudoku_interp.methods.attention_patterns import (
         AttentionResult,
@@ -29,36 +41,24 @@ if TYPE_CHECKING:
         attention_patterns,
         figure_2,
     )
-    from sudoku_interp.methods.circuit_result import CircuitResult
     from sudoku_interp.methods.cross_task_patching import patch_layouts, patch_naked_into_hidden
+    from sudoku_interp.methods.digit_rotation import RotationResult, digit_rotation
     from sudoku_interp.methods.direct_logit_attribution import logit_attribution
-    from sudoku_interp.methods.edge_circuits import run_edges, trace_edges
-    from sudoku_interp.methods.edge_result import EdgeResult
     from sudoku_interp.methods.evaluation import Evaluation, evaluate
-    from sudoku_interp.methods.feature_training import train_features
-    from sudoku_interp.methods.head_ablation import RotationResult, digit_rotation
     from sudoku_interp.methods.linear_probing import ProbeResult, linear_probe
     from sudoku_interp.methods.logit_lens import LensResult, logit_lens
-    from sudoku_interp.methods.model_comparison import ComparisonResult, compare_models
     from sudoku_interp.methods.patch_result import PatchResult
-    from sudoku_interp.methods.path_patching import attribute_paths, patch_paths
-    from sudoku_interp.methods.path_result import PathResult
     from sudoku_interp.methods.prompt_ablation import ContextResult, cross_contexts
-    from sudoku_interp.methods.qk_digit_table import MatchResult, match_digits
-    from sudoku_interp.methods.qk_ov_decomposition import SplitResult, split_attention
-    from sudoku_interp.methods.sparse_features import Features
-    from sudoku_interp.methods.subnetwork_probing import trace_circuit
-    from sudoku_interp.methods.subspace_result import SubspaceResult
-    from sudoku_interp.methods.subspace_search import find_subspace
-    from sudoku_interp.methods.top_examples import ExampleResult, top_examples
     from sudoku_interp.model.config import SudokuConfig
     from sudoku_interp.model.hooked import HookedSudokuTransformer
     from sudoku_interp.model.memory import memory_budget
-    from sudoku_interp.model.planted import planted_model
     from sudoku_interp.model.positions import Positions
     from sudoku_interp.model.record import allow_unseen_formats
     from sudoku_interp.plotting.board import draw_board
     from sudoku_interp.registry import register
+    from sudoku_interp.report.diagnosis import Diagnosis
+    from sudoku_interp.report.explorer import Exploration, explore
+    from sudoku_interp.report.localise import localise
     from sudoku_interp.storage.shipped import shipped_models, shipped_snapshots
     from sudoku_interp.sudoku.files import read_grids
     from sudoku_interp.sudoku.grid import Grid
@@ -121,39 +121,39 @@ _MODULES = {
         "attention_patterns",
         "figure_2",
     ),
-    "methods.attention_explorer": ("Exploration", "explore"),
+    "report.explorer": ("Exploration", "explore"),
     "methods.activation_patching": ("patch", "patch_twins", "twin_difference"),
     "methods.patch_result": ("PatchResult",),
     "methods.cross_task_patching": ("patch_layouts", "patch_naked_into_hidden"),
-    "methods.path_patching": ("attribute_paths", "patch_paths"),
-    "methods.path_result": ("PathResult",),
-    "methods.head_ablation": ("RotationResult", "digit_rotation"),
+    "circuits.paths": ("attribute_paths", "patch_paths"),
+    "circuits.path_result": ("PathResult",),
+    "methods.digit_rotation": ("RotationResult", "digit_rotation"),
     "methods.logit_lens": ("LensResult", "logit_lens"),
     "methods.direct_logit_attribution": ("logit_attribution",),
     "methods.linear_probing": ("ProbeResult", "linear_probe"),
     "methods.attention_knockout": ("force_attention", "knock_out"),
-    "methods.subnetwork_probing": ("trace_circuit",),
-    "methods.circuit_result": ("CircuitResult",),
+    "circuits.nodes": ("trace_circuit",),
+    "circuits.node_result": ("CircuitResult",),
     "methods.prompt_ablation": ("ContextResult", "cross_contexts"),
-    "methods.qk_digit_table": ("MatchResult", "match_digits"),
-    "methods.qk_ov_decomposition": ("SplitResult", "split_attention"),
-    "methods.edge_circuits": ("run_edges", "trace_edges"),
-    "methods.edge_result": ("EdgeResult",),
-    "model.planted": ("planted_model",),
-    "methods.subspace_search": ("find_subspace",),
-    "methods.subspace_result": ("SubspaceResult",),
-    "methods.sparse_features": ("Features",),
-    "methods.feature_training": ("train_features",),
-    "methods.top_examples": ("ExampleResult", "top_examples"),
-    "methods.across_models": ("ModelsResult", "map_models"),
-    "methods.model_comparison": ("ComparisonResult", "compare_models"),
+    "extras.qk_digit_table": ("MatchResult", "match_digits"),
+    "extras.qk_ov_decomposition": ("SplitResult", "split_attention"),
+    "circuits.edges": ("run_edges", "trace_edges"),
+    "circuits.edge_result": ("EdgeResult",),
+    "extras.planted": ("planted_model",),
+    "circuits.subspace_search": ("find_subspace",),
+    "circuits.subspace_result": ("SubspaceResult",),
+    "extras.sparse_features": ("Features",),
+    "extras.feature_training": ("train_features",),
+    "extras.top_examples": ("ExampleResult", "top_examples"),
+    "extras.across_models": ("ModelsResult", "map_models"),
+    "extras.model_comparison": ("ComparisonResult", "compare_models"),
     "tasks.minimal_pairs": ("make_minimal_pairs",),
     "engine.metrics": ("token_difference",),
     "tasks.counterfactuals": ("Counterfactuals", "make_counterfactuals"),
     "diagnosis.hypotheses": ("HypothesisResult", "weigh_hypotheses"),
-    "diagnosis.editing.repair": ("repair",),
-    "diagnosis.report": ("Diagnosis",),
-    "diagnosis.localise": ("localise",),
+    "extras.editing.repair": ("repair",),
+    "report.diagnosis": ("Diagnosis",),
+    "report.localise": ("localise",),
     "sweeps.run": ("SweepResult", "sweep"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -24,7 +24,7 @@ import sudoku_interp as si
 from sudoku_interp import InputError
 from sudoku_interp.cli.app import app
 from sudoku_interp.cli.localise import _new_folder
-from sudoku_interp.diagnosis.report import claim_report_folder
+from sudoku_interp.report.diagnosis import claim_report_folder
 from sudoku_interp.storage.checkpoints import read_checkpoint
 from sudoku_interp.sweeps.plan import SweepFile
 
@@ -205,7 +205,7 @@ def test_a_version_1_state_from_another_run_is_refused(tmp_path):
 def test_localise_claims_its_folder_before_any_work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert _new_folder("a b") != _new_folder("a b")
-    monkeypatch.setattr("sudoku_interp.diagnosis.localise.localise", pytest.fail)
+    monkeypatch.setattr("sudoku_interp.report.localise.localise", pytest.fail)
     with claim_report_folder(tmp_path / "out", overwrite=False):
         done = CliRunner().invoke(app, ["localise", "--out", "out"])
     assert "another process is writing a report" in str(done.exception)

@@ -64,8 +64,8 @@ def localise(
             "the shipped unpadded seed that fails most."
         )
     loaded = shared.load_model(model or _DEFAULT, seed, recipe, device)
-    from sudoku_interp.diagnosis.localise import localise as diagnose
-    from sudoku_interp.diagnosis.report import claim_report_folder
+    from sudoku_interp.report.diagnosis import claim_report_folder
+    from sudoku_interp.report.localise import localise as diagnose
 
     folder = out.expanduser() if out else _new_folder(str(loaded.provenance or "model"))
     with claim_report_folder(folder, overwrite), _steps_shown(verbose) as progress:
@@ -115,8 +115,8 @@ def _print_paragraph(text: str) -> None:
 
 
 def _print_table(report: Any) -> None:
-    from sudoku_interp.diagnosis.headline import evidence_of, units_of
-    from sudoku_interp.diagnosis.wording import percent, rate
+    from sudoku_interp.report.headline import evidence_of, units_of
+    from sudoku_interp.report.wording import percent, rate
 
     shared.say(f"{report['model']['name']}: {report['verdict']}")
     rows = [

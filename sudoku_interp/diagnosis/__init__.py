@@ -1,1 +1,1 @@
-"""`localise` and its report, the hypotheses, and model editing."""
+"""The steps of `localise`, and the numbers that they record."""

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from sudoku_interp.circuits.node_result import CircuitResult
 from sudoku_interp.diagnosis.records import CircuitRecord, CircuitStep
 from sudoku_interp.diagnosis.shift import LEAST_SHIFT
 from sudoku_interp.methods.attention_patterns import attention_patterns
-from sudoku_interp.methods.circuit_result import CircuitResult
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.roles import CELL_ROLES, EARLIER, OTHER_LINES

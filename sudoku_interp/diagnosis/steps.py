@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sudoku_interp.circuits.nodes import trace_circuit
 from sudoku_interp.diagnosis.cases import Case, cases_of, could_be_a_shortcut
 from sudoku_interp.diagnosis.components import (
     accuracy_with_unrelated_donors,
@@ -9,8 +10,6 @@ from sudoku_interp.diagnosis.components import (
     confirm_components,
     verdict_of,
 )
-from sudoku_interp.diagnosis.editing.repair import USUAL_PUZZLES, best_edit, why_not_repair
-from sudoku_interp.diagnosis.headline import write_headline
 from sudoku_interp.diagnosis.hypotheses import weigh_hypotheses
 from sudoku_interp.diagnosis.mechanism import between_problems, between_tasks
 from sudoku_interp.diagnosis.mistakes import first_mistakes, first_wrong_tokens
@@ -35,15 +34,16 @@ from sudoku_interp.diagnosis.wrong_tokens import (
     sweep_wrong_token,
 )
 from sudoku_interp.engine.statistics import as_estimate, is_clear, mean_interval
-from sudoku_interp.methods.attention_explorer import explore
+from sudoku_interp.extras.editing.repair import USUAL_PUZZLES, best_edit, why_not_repair
 from sudoku_interp.methods.attention_patterns import attention_patterns, figure_2
 from sudoku_interp.methods.cross_task_patching import (
     at_every_line,
     patch_layouts,
     patch_naked_into_hidden,
 )
-from sudoku_interp.methods.head_ablation import ABLATIONS, digit_rotation
-from sudoku_interp.methods.subnetwork_probing import trace_circuit
+from sudoku_interp.methods.digit_rotation import ABLATIONS, digit_rotation
+from sudoku_interp.report.explorer import explore
+from sudoku_interp.report.headline import write_headline
 from sudoku_interp.sudoku.puzzles import puzzle_ids
 from sudoku_interp.tasks.conditions import USUAL_WITHIN
 from sudoku_interp.tasks.twins import NoTwinsError, Twins

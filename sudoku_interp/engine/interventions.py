@@ -24,7 +24,7 @@ from sudoku_interp.sudoku.puzzles import puzzle_keys, scrambled
 from sudoku_interp.tasks.batch import AnyProblems, Problems
 from sudoku_interp.tasks.formats import LINE_ROLES
 from sudoku_interp.tasks.pairs import Pairs
-from sudoku_interp.tasks.subjects import Subjects
+from sudoku_interp.tasks.problems_or_twins import Subjects
 
 Mask = Bool[np.ndarray, "batch pos"]
 

@@ -19,8 +19,8 @@ from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
 from sudoku_interp.tasks.batch import AnyProblems
 from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.problems_or_twins import Subjects
 from sudoku_interp.tasks.roles import Line
-from sudoku_interp.tasks.subjects import Subjects
 from sudoku_interp.tasks.twins import Twins
 
 #: A bare site stands for patching it from the donor.

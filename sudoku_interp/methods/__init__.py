@@ -1,1 +1,1 @@
-"""One file for each method, with its function, its result and its plot."""
+"""The main methods: attention, activation patching, digit rotation, lenses and linear probes."""

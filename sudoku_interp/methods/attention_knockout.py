@@ -23,7 +23,7 @@ from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.pairs import Pairs
-from sudoku_interp.tasks.subjects import blocked_minus_free, both_twins
+from sudoku_interp.tasks.problems_or_twins import blocked_minus_free, both_twins
 from sudoku_interp.tasks.twins import Twins
 
 Roles = str | Sequence[str]

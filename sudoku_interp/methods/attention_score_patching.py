@@ -14,7 +14,7 @@ from sudoku_interp.engine.sites import Site
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.tasks.pairs import Pairs
-from sudoku_interp.tasks.subjects import both_twins
+from sudoku_interp.tasks.problems_or_twins import both_twins
 from sudoku_interp.tasks.twins import Twins
 
 

@@ -10,8 +10,8 @@ from sudoku_interp.model.fast_paths import require_unchanged
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
 from sudoku_interp.tasks.batch import AnyProblems
+from sudoku_interp.tasks.problems_or_twins import Subjects
 from sudoku_interp.tasks.roles import Line
-from sudoku_interp.tasks.subjects import Subjects
 from sudoku_interp.tasks.twins import Twins
 
 

@@ -20,8 +20,8 @@ from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
 from sudoku_interp.plotting import style
 from sudoku_interp.tasks.batch import AnyProblems
+from sudoku_interp.tasks.problems_or_twins import Subjects
 from sudoku_interp.tasks.roles import Line
-from sudoku_interp.tasks.subjects import Subjects
 from sudoku_interp.tasks.twins import Twins
 
 

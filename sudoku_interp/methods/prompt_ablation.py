@@ -24,7 +24,7 @@ from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS, SIZE
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
 from sudoku_interp.tasks.pairs import Pairs
-from sudoku_interp.tasks.subjects import blocked_minus_free, both_twins
+from sudoku_interp.tasks.problems_or_twins import blocked_minus_free, both_twins
 from sudoku_interp.tasks.twins import Twins, check_twins
 from sudoku_interp.tasks.vocabulary import PAD, word_id
 

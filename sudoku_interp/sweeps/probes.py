@@ -6,14 +6,14 @@ from typing import Any
 
 import pandas as pd
 
-from sudoku_interp.diagnosis.localise import localise
 from sudoku_interp.engine.result import Result
 from sudoku_interp.methods.attention_patterns import attention_patterns
 from sudoku_interp.methods.cross_task_patching import patch_layouts, patch_naked_into_hidden
+from sudoku_interp.methods.digit_rotation import digit_rotation
 from sudoku_interp.methods.evaluation import evaluate
-from sudoku_interp.methods.head_ablation import digit_rotation
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.record import condition_of
+from sudoku_interp.report.localise import localise
 from sudoku_interp.sudoku.grid import Grid
 from sudoku_interp.tasks.generate import hidden_singles
 from sudoku_interp.tasks.twins import Twins, make_twins

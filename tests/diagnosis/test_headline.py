@@ -10,9 +10,9 @@ from conftest import ROOT
 
 import sudoku_interp as si
 from sudoku_interp.diagnosis import wrong_tokens
-from sudoku_interp.diagnosis.headline import write_headline
 from sudoku_interp.engine.reuse import reusing_passes
 from sudoku_interp.model.generation import generate, generate_answers_first
+from sudoku_interp.report.headline import write_headline
 from sudoku_interp.tasks.vocabulary import to_words
 
 Model = si.HookedSudokuTransformer

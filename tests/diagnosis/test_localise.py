@@ -13,7 +13,7 @@ from sudoku_interp.diagnosis.cases import Case
 from sudoku_interp.diagnosis.components import random_sets
 from sudoku_interp.diagnosis.mistakes import first_mistakes
 from sudoku_interp.diagnosis.sources import make_sources
-from sudoku_interp.diagnosis.wording import describe_component, in_words, rate
+from sudoku_interp.report.wording import describe_component, in_words, rate
 from sudoku_interp.storage.shipped import most_failing
 
 

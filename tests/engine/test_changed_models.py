@@ -188,7 +188,7 @@ def models():
 
 @pytest.fixture(autouse=True)
 def any_gap_has_a_circuit(monkeypatch):
-    monkeypatch.setattr("sudoku_interp.methods.subnetwork_probing.MIN_GAP", -np.inf)
+    monkeypatch.setattr("sudoku_interp.circuits.nodes.MIN_GAP", -np.inf)
 
 
 def check(method, model, twin, twins, may_refuse, mode=nullcontext, tolerance=1e-3):

@@ -17,8 +17,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 import sudoku_interp as si
-from sudoku_interp.engine.edge_graph import EdgeGraph
-from sudoku_interp.engine.edge_runner import EdgeRun
+from sudoku_interp.circuits.edge_graph import EdgeGraph
+from sudoku_interp.circuits.edge_runner import EdgeRun
 from sudoku_interp.engine.edits import Edit, position_first
 from sudoku_interp.engine.runner import Run
 from sudoku_interp.engine.sites import HEAD_KINDS, STREAM_KINDS

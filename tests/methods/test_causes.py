@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 import sudoku_interp as si
 from sudoku_interp import InputError
-from sudoku_interp.diagnosis.editing.design import Design
-from sudoku_interp.diagnosis.editing.refit import Refitter
-from sudoku_interp.diagnosis.editing.repair import _Search
+from sudoku_interp.extras.editing.fitting_problems import Design
+from sudoku_interp.extras.editing.refit import Refitter
+from sudoku_interp.extras.editing.repair import _Search
 from sudoku_interp.methods.attention_score_patching import patch_attention_to_digit
 from sudoku_interp.storage.shipped import most_failing
 

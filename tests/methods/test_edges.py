@@ -10,8 +10,8 @@ from conftest import ARCHITECTURES, tiny_model
 from numpy.testing import assert_allclose
 
 import sudoku_interp as si
-from sudoku_interp.engine.edge_graph import EdgeGraph
-from sudoku_interp.engine.edge_runner import EdgeRun
+from sudoku_interp.circuits.edge_graph import EdgeGraph
+from sudoku_interp.circuits.edge_runner import EdgeRun
 from sudoku_interp.engine.metrics import logit_difference
 
 TWINS = si.make_twins(3, line=None)

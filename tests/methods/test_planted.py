@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sudoku_interp as si
-from sudoku_interp.diagnosis.wording import HYPOTHESES
+from sudoku_interp.report.wording import HYPOTHESES
 
 DIGIT_HEAD, ROW_HEAD = si.Site("z", 0, "readout", 0), si.Site("z", 0, "readout", 1)
 BLOCKER_HEAD, DECIDER = si.Site("z", 1, "readout", 0), si.Site("mlp_out", 1, "readout")

@@ -5,7 +5,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from sudoku_interp.diagnosis.editing.design import Design
+from sudoku_interp.extras.editing.fitting_problems import Design
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.sudoku.geometry import N_CELLS

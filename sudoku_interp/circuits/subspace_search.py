@@ -14,13 +14,13 @@ from transformer_lens.tools.analysis.interchange import (
     random_basis,
 )
 
+from sudoku_interp.circuits.subspace_result import SubspaceResult
 from sudoku_interp.engine.measure import by_metric, measure
 from sudoku_interp.engine.metrics import logit_difference
 from sudoku_interp.engine.resuming import Resumable
 from sudoku_interp.engine.runner import as_numpy, in_batches
 from sudoku_interp.engine.sites import Site, vector_width
 from sudoku_interp.errors import InputError, check_float, check_int, check_type
-from sudoku_interp.methods.subspace_result import SubspaceResult
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model, measuring

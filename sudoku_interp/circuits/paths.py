@@ -10,13 +10,13 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
+from sudoku_interp.circuits.path_result import PathResult
 from sudoku_interp.engine.edits import Edit
 from sudoku_interp.engine.measure import Score, by_metric
 from sudoku_interp.engine.metrics import Metric, metric_name
 from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import Site, hook_name, make_sites
 from sudoku_interp.errors import InputError, check_choice, check_int, check_type, listed
-from sudoku_interp.methods.path_result import PathResult
 from sudoku_interp.model.attention import PARTS
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import require_unchanged

@@ -9,14 +9,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from sudoku_interp.circuits.edge_graph import EdgeGraph
+from sudoku_interp.circuits.edge_result import EdgeResult, faithfulness
+from sudoku_interp.circuits.edge_runner import EdgeRun
 from sudoku_interp.engine import statistics
-from sudoku_interp.engine.edge_graph import EdgeGraph
-from sudoku_interp.engine.edge_runner import EdgeRun
 from sudoku_interp.engine.metrics import Metric, apply_metric, metric_name
 from sudoku_interp.engine.runner import ReadLogits, as_numpy, in_batches
 from sudoku_interp.errors import InputError, check_choice, check_int, check_type, listed
 from sudoku_interp.methods.cross_task_patching import naked_twins
-from sudoku_interp.methods.edge_result import EdgeResult, faithfulness
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import require_unchanged
 from sudoku_interp.model.hooked import HookedSudokuTransformer
@@ -25,7 +25,7 @@ from sudoku_interp.sudoku.puzzles import require_fresh
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
 from sudoku_interp.tasks.generate import Seed, make_rng
 from sudoku_interp.tasks.pairs import Pairs
-from sudoku_interp.tasks.subjects import blocked_minus_free, both_twins
+from sudoku_interp.tasks.problems_or_twins import blocked_minus_free, both_twins
 from sudoku_interp.tasks.twins import Twins, check_twins
 
 Contrast = Literal["blocker", "layout"]

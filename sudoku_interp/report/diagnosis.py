@@ -7,11 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, Self, cast
 
-from sudoku_interp.diagnosis.headline import write_headline
-from sudoku_interp.diagnosis.page import render_report, render_summary
 from sudoku_interp.diagnosis.records import Report
 from sudoku_interp.engine.result import Result
 from sudoku_interp.errors import InputError, printable
+from sudoku_interp.report.headline import write_headline
+from sudoku_interp.report.page import render_report, render_summary
 from sudoku_interp.storage import files
 
 REPORT_FILES = ("report.json", "report.html")

@@ -7,14 +7,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from sudoku_interp.diagnosis import components, figures, headline, wording
-from sudoku_interp.diagnosis.editing.repair import USUAL_PUZZLES
+from sudoku_interp.diagnosis import components
 from sudoku_interp.diagnosis.records import CaseRecord, Report
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.statistics import Estimate, accuracy_interval
-from sudoku_interp.methods.attention_explorer import Exploration
+from sudoku_interp.extras.editing.repair import USUAL_PUZZLES
 from sudoku_interp.methods.attention_patterns import AttentionResult
 from sudoku_interp.plotting.style import figure_html
+from sudoku_interp.report import figures, headline, wording
+from sudoku_interp.report.explorer import Exploration
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.conditions import HELD_OUT, USUAL_HELD_OUT, USUAL_WITHIN, WITHIN
 from sudoku_interp.tasks.vocabulary import text_lines, to_words

@@ -15,7 +15,7 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from sudoku_interp.engine.edge_graph import EdgeGraph, Mask
+from sudoku_interp.circuits.edge_graph import EdgeGraph, Mask
 from sudoku_interp.engine.runner import ReadLogits, Run
 from sudoku_interp.engine.sites import hook_name
 from sudoku_interp.errors import InputError

@@ -14,15 +14,15 @@ from sudoku_interp.diagnosis.records import (
     Report,
     WrongToken,
 )
-from sudoku_interp.diagnosis.wording import (
+from sudoku_interp.engine.statistics import accuracy_interval
+from sudoku_interp.model.scoring import Scores
+from sudoku_interp.report.wording import (
     and_list,
     describe_component,
     describe_role,
     percent,
     rate,
 )
-from sudoku_interp.engine.statistics import accuracy_interval
-from sudoku_interp.model.scoring import Scores
 from sudoku_interp.tasks.conditions import HELD_OUT, USUAL_HELD_OUT, USUAL_WITHIN, WITHIN
 
 

@@ -27,7 +27,7 @@ from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import DIGITS
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
 from sudoku_interp.tasks.generate import Seed, make_rng
-from sudoku_interp.tasks.subjects import blocked_minus_free, both_twins
+from sudoku_interp.tasks.problems_or_twins import blocked_minus_free, both_twins
 from sudoku_interp.tasks.twins import Twins, check_twins
 
 _RANDOM_MODELS = 3

@@ -19,7 +19,7 @@ from sudoku_interp.sudoku.geometry import COLUMN_OF, N_CELLS, ROW_OF
 from sudoku_interp.tasks import roles
 from sudoku_interp.tasks.batch import AnyProblems, Problems
 from sudoku_interp.tasks.generate import Seed, make_rng
-from sudoku_interp.tasks.subjects import Subjects
+from sudoku_interp.tasks.problems_or_twins import Subjects
 from sudoku_interp.tasks.twins import Twins
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from sudoku_interp.diagnosis.finding import write_finding
-from sudoku_interp.diagnosis.report import Diagnosis
 from sudoku_interp.diagnosis.steps import STEPS
 from sudoku_interp.diagnosis.study import USUAL_TWINS, Study
 from sudoku_interp.engine.reuse import reusing_passes
 from sudoku_interp.errors import check_int
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
+from sudoku_interp.report.diagnosis import Diagnosis
+from sudoku_interp.report.finding import write_finding
 from sudoku_interp.sudoku.grid import Grid
 
 #: On a CPU, twins times a model's weights times the root of its heads stay under this.

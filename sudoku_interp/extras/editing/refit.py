@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from sudoku_interp.diagnosis.editing.design import Design
 from sudoku_interp.engine.metrics import logit_difference
+from sudoku_interp.extras.editing.fitting_problems import Design
 from sudoku_interp.model.affine import affine
 from sudoku_interp.model.block import Block
 from sudoku_interp.model.devices import send

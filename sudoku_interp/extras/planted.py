@@ -16,12 +16,12 @@ from jaxtyping import Float
 from scipy.optimize import linprog
 
 from sudoku_interp.errors import check_choice
-from sudoku_interp.model import planted_parts as parts
+from sudoku_interp.extras import planted_parts as parts
+from sudoku_interp.extras.planted_parts import WIDTH, Neuron, Weights, waves_at
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.devices import Device, resolve_device
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.modes import seeded
-from sudoku_interp.model.planted_parts import WIDTH, Neuron, Weights, waves_at
 from sudoku_interp.storage.checkpoints import Provenance
 from sudoku_interp.sudoku.geometry import COLUMN_OF, HOUSEMATES, HOUSES, ROW_OF
 from sudoku_interp.tasks.conditions import CONDITIONS

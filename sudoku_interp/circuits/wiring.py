@@ -19,7 +19,7 @@ from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.sudoku.geometry import COLUMN_OF, ROW_OF, SIZE
 from sudoku_interp.sudoku.symmetry import rotate_digits
 from sudoku_interp.tasks.batch import Problems
-from sudoku_interp.tasks.subjects import both_twins
+from sudoku_interp.tasks.problems_or_twins import both_twins
 from sudoku_interp.tasks.twins import Twins
 
 #: A head's sources are looked for among this many of the roles that it attends to most.

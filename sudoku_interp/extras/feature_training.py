@@ -15,7 +15,7 @@ from sudoku_interp.engine.measure import by_metric, measure
 from sudoku_interp.engine.runner import Run, in_batches
 from sudoku_interp.engine.sites import Site, vector_width
 from sudoku_interp.errors import InputError, check_int, check_type
-from sudoku_interp.methods.sparse_features import Features
+from sudoku_interp.extras.sparse_features import Features
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import check_model
@@ -23,7 +23,7 @@ from sudoku_interp.model.memory import room_in_half
 from sudoku_interp.model.modes import own_modes, seeded
 from sudoku_interp.sudoku.puzzles import require_fresh
 from sudoku_interp.tasks.batch import AnyProblems
-from sudoku_interp.tasks.subjects import Subjects
+from sudoku_interp.tasks.problems_or_twins import Subjects
 from sudoku_interp.tasks.twins import Twins
 
 _BATCH, _LEARNING_RATE = 256, 3e-3

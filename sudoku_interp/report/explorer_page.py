@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sudoku_interp.methods.explorer_views import LEVELS, ExplorerData
+from sudoku_interp.report.explorer_views import LEVELS, ExplorerData
 from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS, PEERS, SIZE
 from sudoku_interp.tasks.vocabulary import NUMERAL, to_words
 

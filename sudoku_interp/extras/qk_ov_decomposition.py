@@ -25,8 +25,8 @@ from sudoku_interp.model.hooks import check_model
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import AnyProblems
+from sudoku_interp.tasks.problems_or_twins import Subjects
 from sudoku_interp.tasks.roles import Line
-from sudoku_interp.tasks.subjects import Subjects
 from sudoku_interp.tasks.twins import Twins
 
 #: A cell's row and column count as its token. Context is all the rest, biases included.

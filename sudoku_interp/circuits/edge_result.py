@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
+from sudoku_interp.circuits.edge_graph import EdgeGraph, edge_name
 from sudoku_interp.engine import statistics
-from sudoku_interp.engine.edge_graph import EdgeGraph, edge_name
 from sudoku_interp.engine.result import Result
 from sudoku_interp.errors import InputError, check_float, check_int, check_type
 from sudoku_interp.plotting import style

@@ -9,7 +9,9 @@ from sudoku_interp.diagnosis.records import (
     Report,
     WrongToken,
 )
-from sudoku_interp.diagnosis.wording import (
+from sudoku_interp.engine.statistics import Estimate
+from sudoku_interp.model.scoring import Scores
+from sudoku_interp.report.wording import (
     HYPOTHESES,
     and_list,
     bounds,
@@ -18,8 +20,6 @@ from sudoku_interp.diagnosis.wording import (
     name_unit,
     rate,
 )
-from sudoku_interp.engine.statistics import Estimate
-from sudoku_interp.model.scoring import Scores
 from sudoku_interp.tasks.conditions import USUAL_WITHIN, WITHIN
 
 MOST_WORDS = 90

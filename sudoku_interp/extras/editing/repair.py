@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from sudoku_interp.diagnosis.editing.aim import aim_head, heads_to_aim
-from sudoku_interp.diagnosis.editing.design import Design
-from sudoku_interp.diagnosis.editing.refit import Refitter, Weights
 from sudoku_interp.errors import InputError, check_int, listed
+from sudoku_interp.extras.editing.first_layer_keys import aim_head, heads_to_aim
+from sudoku_interp.extras.editing.fitting_problems import Design
+from sudoku_interp.extras.editing.refit import Refitter, Weights
 from sudoku_interp.model.block import unrotated
 from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.hooked import HookedSudokuTransformer

@@ -8,13 +8,13 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from sudoku_interp.circuits.node_result import CircuitResult
+from sudoku_interp.circuits.wiring import carried, sources
 from sudoku_interp.engine.metrics import logit_difference
 from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.engine.statistics import MIN_GAP
 from sudoku_interp.errors import InputError, check_float, check_int
-from sudoku_interp.methods.circuit_result import CircuitResult
-from sudoku_interp.methods.circuit_wiring import carried, sources
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import changing, check_model
@@ -24,7 +24,7 @@ from sudoku_interp.sudoku.puzzles import require_fresh
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.generate import Seed, make_rng
 from sudoku_interp.tasks.pairs import Pairs
-from sudoku_interp.tasks.subjects import both_twins
+from sudoku_interp.tasks.problems_or_twins import both_twins
 from sudoku_interp.tasks.twins import NoTwinsError, Twins, check_twins
 
 #: A layer's units are its heads, then its MLP.

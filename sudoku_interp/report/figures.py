@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from sudoku_interp.diagnosis import wording
 from sudoku_interp.methods.attention_patterns import AttentionResult
 from sudoku_interp.plotting import style
+from sudoku_interp.report import wording
 
 
 def in_words(figure: Figure) -> Figure:

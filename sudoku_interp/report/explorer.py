@@ -12,8 +12,10 @@ from matplotlib.figure import Figure
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError, check_type, listed
-from sudoku_interp.methods.explorer_page import explorer_html, explorer_page
-from sudoku_interp.methods.explorer_views import (
+from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.record import held_out_digits
+from sudoku_interp.report.explorer_page import explorer_html, explorer_page
+from sudoku_interp.report.explorer_views import (
     ExplorerData,
     View,
     head_that_matters,
@@ -21,8 +23,6 @@ from sudoku_interp.methods.explorer_views import (
     patched_view,
     plain_view,
 )
-from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.record import held_out_digits
 from sudoku_interp.storage.files import PathLike, refuse_overwrite, write_bytes
 from sudoku_interp.sudoku.geometry import DIGITS
 from sudoku_interp.tasks.batch import Problem, Problems

@@ -1,0 +1,1 @@
+"""`localise`, and what it shows: the sentences, the page and the explorer."""
