@@ -104,7 +104,7 @@ class EdgeRun:
     def _attend(self, stage: int, q: Tensor, k: Tensor, v: Tensor) -> Output:
         attn, rotate = self.blocks[stage // 2].attn, self.run.rotate
         k, v = (torch.cat([self._cells[stage - 1 + n], x], dim=1) for n, x in enumerate((k, v)))
-        return attn._attend(rotate(q), rotate(k), v, self._bias, fused=True)
+        return attn.attend(rotate(q), rotate(k), v, self._bias)
 
     @cached_property
     def _donor_written(self) -> list[Tensor]:
@@ -115,13 +115,13 @@ class EdgeRun:
         """The stream after each stage, when every output is the donor's."""
         streams = [self.donor[0]]
         for stage, written in list(enumerate(self._donor_written))[1:]:
-            streams.append(self._norms(stage)[1](streams[-1] + written, fused=True))
+            streams.append(self._norms(stage)[1].quickly(streams[-1] + written))
         return streams
 
     @cached_property
     def _donor_projections(self) -> list[Float[Tensor, "batch pos receiver d_head"]]:
         streams = zip(self.blocks, self._donor_streams[::2], strict=False)
-        return [torch.cat(block.project(x, fused=True), dim=2) for block, x in streams]
+        return [torch.cat(block.project(x), dim=2) for block, x in streams]
 
     def logits(self, mask: Mask) -> ReadLogits:
         """Return the logits of the circuit, with every other edge carrying the donor's output."""
@@ -173,8 +173,8 @@ class EdgeRun:
                 senders, change = changes[earlier]
                 kept = send(mask[..., senders], change.device).to(change.dtype)
                 x = x + kept[self._roles[tokens]] @ change[tokens]
-            x = self._norms(earlier)[1](x, fused=True)
-        return self._norms(stage)[0](x, fused=True)
+            x = self._norms(earlier)[1].quickly(x)
+        return self._norms(stage)[0].quickly(x)
 
     def _pass(self, adjust: Callable[[int, Output], Output]) -> tuple[ReadLogits, list[Any]]:
         """Run the whole graph on one stream, and pass each stage's output through `adjust`.
@@ -186,14 +186,14 @@ class EdgeRun:
         for stage in range(1, len(self.own)):
             block, (before, after) = self.blocks[(stage - 1) // 2], self._norms(stage)
             if stage % 2:
-                read = torch.cat(block.project(x, fused=True), dim=2)
+                read = torch.cat(block.project(x), dim=2)
                 output = self._attend(stage, *read.chunk(len(PARTS), dim=2))
             else:
-                output = block.mlp(read := before(x, fused=True).clone())
+                output = block.mlp(read := before.quickly(x).clone())
             summed = x + self._written(stage, adjust(stage, output))
             seen.append((x, read, summed))
-            x = after(summed, fused=True)
-        read = self.model.ln_final(x, fused=True).clone()
+            x = after.quickly(summed)
+        read = self.model.ln_final.quickly(x).clone()
         return self.model.unembed(read[self._readout]), [*seen, (x, read, x)]
 
     @cached_property

@@ -20,7 +20,7 @@ from sudoku_interp.methods.cross_task_patching import naked_twins
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import require_unchanged
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.sudoku.puzzles import require_fresh
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
 from sudoku_interp.tasks.generate import Seed, make_rng

@@ -17,7 +17,8 @@ from sudoku_interp.engine.statistics import MIN_GAP
 from sudoku_interp.errors import InputError, check_float, check_int
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import changing, check_model
+from sudoku_interp.model.hooks import changing
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.model.quick_pass import Start, quick_pass
 from sudoku_interp.sudoku.geometry import SIZE
 from sudoku_interp.sudoku.puzzles import require_fresh
@@ -85,7 +86,7 @@ class _Masked:
         if run.packs:
             first = model.blocks[0]
             resid = model(run.tokens, run.ids, stop_at_layer=0)
-            start = Start(0, resid, *first.project(resid, fused=True))  # type: ignore[operator]
+            start = Start(0, resid, *first.project(resid))  # type: ignore[operator]
 
         def mix(site: Site, gates: Gates, own: Tensor) -> Tensor:
             # A quick pass gives the last layer's outputs at the read-outs alone.

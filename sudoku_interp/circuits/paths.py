@@ -21,7 +21,7 @@ from sudoku_interp.model.attention import PARTS
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import require_unchanged
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.tasks.pairs import Pairs
 
 Edge = tuple[Site, Site]
@@ -55,8 +55,8 @@ class _Paths:
         for layer in range(sender.layer, len(blocks) - 1):
             for kind, norm in (("attn_out", blocks[layer].ln1), ("mlp_out", blocks[layer].ln2)):
                 resid = resid + self.own(kind, layer)
-                resid = norm(resid, fused=True) if post_norm else resid
-            projected = blocks[layer + 1].project(resid, fused=True)
+                resid = norm.quickly(resid) if post_norm else resid
+            projected = blocks[layer + 1].project(resid)
             yield layer + 1, dict(zip(PARTS, projected, strict=True))
 
     def _received(self) -> Iterator[tuple[list[Edge], list[Edit]]]:

@@ -23,7 +23,7 @@ from sudoku_interp.engine.sites import Site, vector_width
 from sudoku_interp.errors import InputError, check_float, check_int, check_type
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model, measuring
+from sudoku_interp.model.measuring import check_model, measuring
 from sudoku_interp.model.memory import pair_batches
 from sudoku_interp.model.modes import seeded
 from sudoku_interp.sudoku.puzzles import require_fresh

@@ -16,7 +16,7 @@ from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError, check_type, listed
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.tasks.batch import AnyProblems
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.problems_or_twins import Subjects

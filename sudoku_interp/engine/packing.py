@@ -80,7 +80,7 @@ class Pack:
             new = wanted & moved
             fresh = [x] * len(parts)
             if new.any():
-                fresh = block.project(self._part(x, span, new), parts, fused=True)
+                fresh = block.project(self._part(x, span, new), parts)
             return [
                 self._edited(layer, part, wanted, self._merged(layer, part, wanted, new, value))
                 for part, value in zip(parts, fresh, strict=True)
@@ -103,12 +103,11 @@ class Pack:
 
         q, k = self._rotated(q, np.nonzero(queries)[1]), self._rotated(k, places)
         with self._hooked(layer, queries, on_packed_keys):
-            fused = not self.edits[layer, "pattern"]
-            return block.finish(self._part(x, span, queries), q, k, v, bias, fused)
+            return block.finish(self._part(x, span, queries), q, k, v, bias)
 
     def _rotated(self, x: Heads, positions: Int[np.ndarray, "n"]) -> Heads:
         is_text = send(positions >= N_CELLS, self.device)
-        return self.model.rotation(self._take(self.ids, positions), is_text)(x)
+        return self.model.rotary_positions(self._take(self.ids, positions), is_text)(x)
 
     def _index(self, found: Int[np.ndarray, "n"]) -> Tensor | slice:
         if (np.diff(found) == 1).all():

@@ -56,7 +56,10 @@ class Resumable:
             run = Run(model, pairs[:1])
             ids, text = run.ids, run.tokens[:, N_CELLS:]
             self._bias = model.attention_bias(text, ids)[:, :, self._first :]
-            self._rotations = model.rotation(ids[:, self._first - N_CELLS :]), model.rotation(ids)
+            self._rotations = (
+                model.rotary_positions(ids[:, self._first - N_CELLS :]),
+                model.rotary_positions(ids),
+            )
 
     def values(self, which: Int[np.ndarray, "batch"]) -> list[Float[Tensor, "batch token width"]]:
         """Return the site's values in some recipients, and in their donors."""
@@ -94,9 +97,9 @@ class Resumable:
             dict(model.each_block()),
         )
         for layer, keys, held in zip(self._layers, earlier[::2], earlier[1::2], strict=True):
-            q, k, v = blocks[layer].project(x, fused=True)
+            q, k, v = blocks[layer].project(x)
             q, k = self._rotations[0](q), self._rotations[1](torch.cat([keys, k], dim=1))
             asking = slice(-1 if layer == len(blocks) - 1 else 0, None)
             v, bias = torch.cat([held, v], dim=1), self._bias[:, :, asking]
-            x = blocks[layer].finish(x[:, asking], q[:, asking], k, v, bias, fused=True)
-        return model.unembed(model.ln_final(x[:, -1], fused=True))
+            x = blocks[layer].finish(x[:, asking], q[:, asking], k, v, bias)
+        return model.read_out(x[:, -1])

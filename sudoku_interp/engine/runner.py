@@ -30,10 +30,10 @@ from sudoku_interp.model.block import Rotation
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import needs_plain_passes, what_is_changed
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import changing, measuring
+from sudoku_interp.model.hooks import changing
+from sudoku_interp.model.measuring import measuring
 from sudoku_interp.model.memory import PACK_VARIANTS, pack_tokens, pair_batches
 from sudoku_interp.model.network import PositionIds
-from sudoku_interp.model.positions import SortedRandomLabels
 from sudoku_interp.model.quick_pass import Start, quick_pass
 from sudoku_interp.model.record import require_seen
 from sudoku_interp.sudoku.geometry import N_CELLS, Grids
@@ -102,7 +102,7 @@ class Run:
         self.tokens = send(model._checked_ids(tokens)[:, : self.length], model.device)
         #: The positions that any problem reads.
         self.columns, self._words = np.unique(self.read), tokens[:, : self.length]
-        if ids is None and isinstance(model.positions, SortedRandomLabels):
+        if ids is None and model.positions.draws_ids:
             grids = pairs.grids if lends_to is None else lends_to
             labelled = send(np.hstack([grids, tokens[:, N_CELLS:]]), model.device)
             ids = model.drawn_ids(labelled, len(pairs.format) if pairs.format else None)
@@ -183,7 +183,7 @@ class Run:
 
     @cached_property
     def packs(self) -> bool:
-        """Whether passes may be packed and fused, since the model's code is our own."""
+        """Whether passes may be packed, since the model's code is our own."""
         return not needs_plain_passes(self.model)
 
     @cached_property
@@ -206,7 +206,7 @@ class Run:
     @cached_property
     def rotate(self) -> Rotation:
         """Turns queries or keys, as their hooks hold them, into what attention compares."""
-        return self.model.rotation(self.ids)
+        return self.model.rotary_positions(self.ids)
 
     def at(
         self, hook: str, positions: Int[np.ndarray, "batch"], rotated: bool = False
@@ -263,9 +263,7 @@ class Run:
                 pack = Pack(model, self.cache, bias, self.ids, variants[at], some)
                 changed = (pack.rows, some.queries[-1][:, is_read])
                 rows, tokens = (send(np.flatnonzero(flags), model.device) for flags in changed)
-                logits[rows[:, None], tokens] = model.unembed(
-                    model.ln_final(pack.run(), fused=True)
-                )
+                logits[rows[:, None], tokens] = model.read_out(pack.run())
             yield self.from_columns(logits.unflatten(1, (count, -1)).transpose(0, 1))
 
 

@@ -11,8 +11,8 @@ from sudoku_interp.errors import InputError
 from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.generation import generate
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import measuring
 from sudoku_interp.model.kv_cache import KeyValueCache
+from sudoku_interp.model.measuring import measuring
 from sudoku_interp.model.record import allow_unseen_formats
 from sudoku_interp.model.shared_grid import Text, read_texts
 from sudoku_interp.sudoku.geometry import N_CELLS

@@ -15,7 +15,7 @@ from sudoku_interp.engine.result import Result
 from sudoku_interp.errors import InputError, check_choice, listed, plain
 from sudoku_interp.model.devices import Device
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.plotting import style
 from sudoku_interp.storage.files import PathLike
 from sudoku_interp.storage.shipped import Shipped, run_snapshots

@@ -18,7 +18,7 @@ from sudoku_interp.errors import InputError, check_int, check_type
 from sudoku_interp.extras.sparse_features import Features
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.model.memory import room_in_half
 from sudoku_interp.model.modes import own_modes, seeded
 from sudoku_interp.sudoku.puzzles import require_fresh

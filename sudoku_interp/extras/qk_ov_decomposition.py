@@ -21,7 +21,7 @@ from sudoku_interp.model.attention import PARTS
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import require_unchanged
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import AnyProblems

@@ -13,7 +13,7 @@ from sudoku_interp.engine.sites import Site, make_sites
 from sudoku_interp.errors import InputError, check_type
 from sudoku_interp.methods.patch_result import PatchResult
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.problems_or_twins import blocked_minus_free, both_twins

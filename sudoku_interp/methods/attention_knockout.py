@@ -20,7 +20,7 @@ from sudoku_interp.methods.cross_task_patching import Reference, twin_gap
 from sudoku_interp.methods.patch_result import PatchResult
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.problems_or_twins import blocked_minus_free, both_twins

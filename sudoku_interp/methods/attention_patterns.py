@@ -21,7 +21,7 @@ from sudoku_interp.engine.sites import hook_name
 from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.model.record import held_out_digits
 from sudoku_interp.plotting import style
 from sudoku_interp.plotting.board import add_legend, draw_board

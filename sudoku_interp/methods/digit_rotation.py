@@ -23,7 +23,7 @@ from sudoku_interp.engine.sites import Site, make_sites
 from sudoku_interp.errors import InputError, check_choice, listed
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.model.record import held_out_digits
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS, SIZE

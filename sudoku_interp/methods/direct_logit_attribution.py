@@ -8,7 +8,7 @@ from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.methods.logit_lens import LensResult, require_the_output
 from sudoku_interp.model.fast_paths import require_unchanged
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.tasks.batch import AnyProblems
 from sudoku_interp.tasks.problems_or_twins import Subjects
 from sudoku_interp.tasks.roles import Line

@@ -17,7 +17,7 @@ from sudoku_interp.engine.runner import Run, in_batches
 from sudoku_interp.errors import InputError, check_choice
 from sudoku_interp.methods.logit_lens import at_each_point, stream_points
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import N_CELLS, SIZE
 from sudoku_interp.sudoku.puzzles import require_fresh

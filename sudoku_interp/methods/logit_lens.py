@@ -17,7 +17,7 @@ from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import hook_name
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.plotting import style
 from sudoku_interp.tasks.batch import AnyProblems
 from sudoku_interp.tasks.problems_or_twins import Subjects

@@ -18,7 +18,7 @@ from sudoku_interp.errors import InputError, check_int, listed
 from sudoku_interp.methods.attention_knockout import Knockout
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.model.record import held_out_digits, require_seen
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS, SIZE

@@ -4,43 +4,21 @@ torch otherwise uses MKL there, which takes up to twice as long on AMD's process
 """
 
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from sudoku_interp.model.cpu_kernels import runs_eagerly_on_cpu
+from sudoku_interp.model.devices import runs_eagerly_on_cpu
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 #: oneDNN generates code for each new shape, which a small product does not repay.
 _FEWEST_ROWS = 512
 #: It also keeps that code, so methods round their many shapes up to a few.
 _ROW_STEP = 128
-#: Set while one of our methods runs a model. A user's own calls keep torch's usual product, which
-#: also supports `vmap` and forward-mode derivatives.
+#: Set while one of our methods runs a model. A user's own calls keep torch's usual product.
 IN_A_METHOD = ContextVar("in a method", default=False)
-
-
-def _product(x: Tensor, W: Tensor, b: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, W.T, b, "none", [], "")
-
-
-class _Affine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, W: Tensor, b: Tensor) -> Tensor:
-        ctx.save_for_backward(x, W)
-        return _product(x, W, b.contiguous())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        x, W = ctx.saved_tensors
-        # A second derivative needs a product that autograd can follow.
-        product = torch.mm if torch.is_grad_enabled() else _product
-        _, needs_W, needs_b = ctx.needs_input_grad
-        d_W = product(x.T, grad) if needs_W else None
-        return product(grad, W.T), d_W, grad.sum(dim=0) if needs_b else None
 
 
 def affine(
@@ -53,9 +31,9 @@ def affine(
     # As one matrix, since torch multiplies a sliced batch one sequence at a time.
     rows = x.flatten(0, -2)
     uses_onednn = (
-        (training or (not torch.compiler.is_compiling() and IN_A_METHOD.get()))
-        and _HAS_ONEDNN
+        _HAS_ONEDNN
         and runs_eagerly_on_cpu(rows)
+        and (training or IN_A_METHOD.get())
         and len(rows) >= _FEWEST_ROWS
         and rows.dtype == W.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
@@ -63,9 +41,22 @@ def affine(
     if not uses_onednn:
         found = F.linear(rows, W.T, b)
     elif training:
-        found = _Affine.apply(rows, W, b)
+        found = _by_convolution(rows, W, b)
     else:
-        # No method needs a weight's gradient. oneDNN is hundreds of times slower on a sliced one.
+        # No method needs a weight's gradient.
         padded = F.pad(rows, (0, 0, 0, spare)) if (spare := -len(rows) % _ROW_STEP) else rows
-        found = _Affine.apply(padded, W.detach().contiguous(), b.detach())[: len(rows)]
+        found = _by_convolution(padded, W.detach(), b.detach())[: len(rows)]
     return found.unflatten(0, x.shape[:-1])
+
+
+def _by_convolution(
+    rows: Float[Tensor, "row d_in"], W: Float[Tensor, "d_in d_out"], b: Float[Tensor, "d_out"]
+) -> Float[Tensor, "row d_out"]:
+    """A convolution with a kernel of one pixel is this product, and torch gives it to oneDNN.
+
+    Unlike `to_mkldnn`, it copies neither input nor output. The dilation changes no number, but
+    without one torch keeps a single image on a single thread for MKL.
+    """
+    image = rows[None, None].permute(0, 3, 1, 2)
+    found = F.conv_transpose2d(image, W[:, :, None, None], b, dilation=2)
+    return found.permute(0, 2, 3, 1).flatten(0, 2)

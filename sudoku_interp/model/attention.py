@@ -9,9 +9,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
-from sudoku_interp.model import cpu_attention
 from sudoku_interp.model.affine import affine
 from sudoku_interp.model.config import SudokuConfig
+from sudoku_interp.model.dropout import dropout
+from sudoku_interp.model.hooks import has_hooks
 from sudoku_interp.model.layers import Stream, uniform
 
 Part = Literal["q", "k", "v"]
@@ -56,33 +57,42 @@ class Attention(nn.Module):
             out = flat.unflatten(-1, b.shape)
         return getattr(self, f"hook_{part}")(out)
 
-    def forward(
-        self, q: Heads, k: Heads, v: Heads, bias: Bias | None, fused: bool = False
-    ) -> Stream:
-        """`fused` skips the score, pattern and result hooks, for speed."""
-        z = self.hook_z(self._attend(q, k, v, bias, fused))
-        if self.cfg.use_attn_result and not fused:
+    def forward(self, q: Heads, k: Heads, v: Heads, bias: Bias | None) -> Stream:
+        z = self.hook_z(self._attend_by_products(q, k, v, bias))
+        if self.cfg.use_attn_result:
             result = einsum(z, self.W_O, "batch pos head d_head, head d_head d -> batch pos head d")
             return self.hook_result(result).sum(dim=2) + self.b_O
-        return affine(z.flatten(2), self.W_O.flatten(0, 1), self.b_O, self.training)
+        return self._write(z)
 
-    def _attend(self, q: Heads, k: Heads, v: Heads, bias: Bias | None, fused: bool) -> Heads:
-        dropout = self.cfg.dropout if self.training else 0.0
-        if fused and (self.training or cpu_attention.repays(q, k)):
-            given = q.new_zeros(1, 1, 1, 1) if bias is None else bias
-            if cpu_attention.suits(q, k, v, given):
-                return cpu_attention.attend(q, k, v, given, dropout)
+    def quickly(self, q: Heads, k: Heads, v: Heads, bias: Bias | None) -> Stream:
+        """Return what `forward` does, without passing `hook_result`."""
+        return self._write(self.hook_z(self.attend(q, k, v, bias)))
+
+    def attend(self, q: Heads, k: Heads, v: Heads, bias: Bias | None) -> Heads:
+        """Return each head's output, by torch's fused kernel wherever that is the faster."""
+        # On a CPU that kernel has no dropout, and is up to four times slower in bfloat16.
+        is_slower = q.is_cpu and (self._dropout_rate > 0 or q.dtype == torch.bfloat16)
+        if is_slower or has_hooks(self.hook_attn_scores) or has_hooks(self.hook_pattern):
+            return self._attend_by_products(q, k, v, bias)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        # On a CPU, torch's fused kernel is up to four times slower in bfloat16 than plain products.
-        if fused and not (q.is_cpu and q.dtype == torch.bfloat16):
-            mask = None if bias is None else bias.to(q.dtype)
-            return F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(1, 2)
+        mask = None if bias is None else bias.to(q.dtype)
+        return F.scaled_dot_product_attention(q, k, v, mask, self._dropout_rate).transpose(1, 2)
+
+    @property
+    def _dropout_rate(self) -> float:
+        return self.cfg.dropout if self.training else 0.0
+
+    def _attend_by_products(self, q: Heads, k: Heads, v: Heads, bias: Bias | None) -> Heads:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         scores = q / self.cfg.d_head**0.5 @ k.mT
         scores = self.hook_attn_scores(scores if bias is None else scores.add_(bias.to(q.dtype)))
-        if self.hook_attn_scores._forward_hooks:
+        if has_hooks(self.hook_attn_scores):
             # A hook may have masked all of a query's keys. That query then attends to nothing.
             blind = scores.amax(dim=-1, keepdim=True).isneginf()
             pattern = scores.masked_fill(blind, 0).softmax(dim=-1).masked_fill(blind, 0)
         else:
             pattern = scores.softmax(dim=-1)
-        return (F.dropout(self.hook_pattern(pattern), dropout) @ v).transpose(1, 2)
+        return (dropout(self.hook_pattern(pattern), self._dropout_rate) @ v).transpose(1, 2)
+
+    def _write(self, z: Heads) -> Stream:
+        return affine(z.flatten(2), self.W_O.flatten(0, 1), self.b_O, self.training)

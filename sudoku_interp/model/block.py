@@ -13,6 +13,7 @@ from sudoku_interp.model.layers import MLP, LayerNorm, Stream
 
 #: Applies a position scheme's `rotate` to queries or keys. `hook_q` and `hook_k` come before it.
 Rotation = Callable[[Heads], Heads]
+Norm = Callable[[Stream], Stream]
 
 
 def unrotated(x: Heads) -> Heads:
@@ -20,7 +21,10 @@ def unrotated(x: Heads) -> Heads:
 
 
 class Block(nn.Module):
-    """`project` and `finish` each take any set of positions, so callers can reuse keys and values.
+    """`forward` passes every hook point. The fast paths call `project` and `finish` instead.
+
+    Those two take any set of positions, so that keys and values can be reused. They pass the hook
+    point of every `Site`, but not those inside the norms.
 
     Under post-norm, `hook_resid_mid` and `hook_resid_post` come after their norms.
     """
@@ -41,41 +45,46 @@ class Block(nn.Module):
         self.mlp = MLP(cfg)
         self.hook_mlp_out = HookPoint()
         self.hook_resid_post = HookPoint()
-        self.dropout = Dropout(cfg)
+        self.dropout = Dropout(cfg.dropout)
         if cfg.norm == "post":
             # TransformerLens's direct paths and edges take the stream for a plain sum. These tell
             # them that a norm follows the heads, so that they refuse.
             self.submodules = dict.fromkeys(("attn", "ln1"))
             self.hook_aliases = {"hook_attn_out": "ln1.hook_out"}
 
-    def project(
-        self, resid: Stream, parts: tuple[Part, ...] = PARTS, fused: bool = False
-    ) -> list[Heads]:
-        pre_norm = self.cfg.norm == "pre"
-        if fused or not self.cfg.use_split_qkv_input:
-            x = self.ln1(resid, fused) if pre_norm else resid
-            return [self.attn.project(part, x) for part in parts]
-        projected = []
-        for part in parts:
-            x = repeat(resid, "batch pos d -> batch pos head d", head=self.cfg.n_heads).clone()
-            for owner in (self, self.attn):
-                x = getattr(owner, f"hook_{part}_input")(x)
-            projected.append(self.attn.project(part, self.ln1(x) if pre_norm else x))
-        return projected
-
-    def finish(
-        self, resid: Stream, q: Heads, k: Heads, v: Heads, bias: Bias | None, fused: bool = False
-    ) -> Stream:
-        """Attend from the positions of `resid` and `q` to all of `k` and `v`, then run the MLP."""
-        pre_norm = self.cfg.norm == "pre"
-        resid = resid + self.hook_attn_out(self.dropout(self.attn(q, k, v, bias, fused)))
-        resid = self.hook_resid_mid(resid if pre_norm else self.ln1(resid, fused))
-        x = self.hook_mlp_in(resid.clone()) if self.cfg.use_hook_mlp_in else resid
-        x = self.mlp(self.ln2(x, fused) if pre_norm else x)
-        resid = resid + self.hook_mlp_out(self.dropout(x))
-        return self.hook_resid_post(resid if pre_norm else self.ln2(resid, fused))
-
     def forward(self, resid: Stream, bias: Bias | None, rotate: Rotation = unrotated) -> Stream:
         resid = self.hook_resid_pre(resid)
-        q, k, v = self.project(resid)
-        return self.finish(resid, rotate(q), rotate(k), v, bias)
+        if self.cfg.use_split_qkv_input:
+            q, k, v = (self._project_for_each_head(resid, part) for part in PARTS)
+        else:
+            q, k, v = self._project(resid, PARTS, self.ln1)
+        attended = self.attn(rotate(q), rotate(k), v, bias)
+        return self._finish(resid, attended, self.ln1, self.ln2)
+
+    def project(self, resid: Stream, parts: tuple[Part, ...] = PARTS) -> list[Heads]:
+        """Return the queries, keys and values of these positions, or only some of the three."""
+        return self._project(resid, parts, self.ln1.quickly)
+
+    def finish(self, resid: Stream, q: Heads, k: Heads, v: Heads, bias: Bias | None) -> Stream:
+        """Attend from the positions of `resid` and `q` to all of `k` and `v`, then run the MLP."""
+        attended = self.attn.quickly(q, k, v, bias)
+        return self._finish(resid, attended, self.ln1.quickly, self.ln2.quickly)
+
+    def _project(self, resid: Stream, parts: tuple[Part, ...], ln1: Norm) -> list[Heads]:
+        x = ln1(resid) if self.cfg.norm == "pre" else resid
+        return [self.attn.project(part, x) for part in parts]
+
+    def _project_for_each_head(self, resid: Stream, part: Part) -> Heads:
+        x = repeat(resid, "batch pos d -> batch pos head d", head=self.cfg.n_heads).clone()
+        for owner in (self, self.attn):
+            x = getattr(owner, f"hook_{part}_input")(x)
+        return self._project(x, (part,), self.ln1)[0]
+
+    def _finish(self, resid: Stream, attended: Stream, ln1: Norm, ln2: Norm) -> Stream:
+        pre_norm = self.cfg.norm == "pre"
+        resid = resid + self.hook_attn_out(self.dropout(attended))
+        resid = self.hook_resid_mid(resid if pre_norm else ln1(resid))
+        x = self.hook_mlp_in(resid.clone()) if self.cfg.use_hook_mlp_in else resid
+        x = self.mlp(ln2(x) if pre_norm else x)
+        resid = resid + self.hook_mlp_out(self.dropout(x))
+        return self.hook_resid_post(resid if pre_norm else ln2(resid))

@@ -1,4 +1,4 @@
-"""Choosing a device."""
+"""Choosing a device, and sending values to it."""
 
 from typing import Any
 
@@ -20,6 +20,11 @@ def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if not isinstance(values, Tensor):
         values = torch.as_tensor(np.ascontiguousarray(values), device="cpu")
     return values.to(device, non_blocking=device.type == "cuda")
+
+
+def runs_eagerly_on_cpu(x: Tensor) -> bool:
+    """Return whether `x` is a plain CPU tensor, outside `torch.compile`."""
+    return not torch.compiler.is_compiling() and x.is_cpu and type(x) is Tensor
 
 
 def resolve_device(device: Device = None) -> torch.device:

@@ -1,37 +1,30 @@
-"""Dropout, by our own kernel on a CPU."""
+"""Dropout. On a CPU its mask comes from NumPy, since torch takes ten times as long to draw one."""
 
-import ctypes
-from typing import Any
-
+import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from sudoku_interp.model.config import SudokuConfig
-from sudoku_interp.model.cpu_kernels import Mask, draw_mask, kernels_for
+from sudoku_interp.model.devices import runs_eagerly_on_cpu
+
+#: Each element draws 16 random bits, so the rate is rounded to a multiple of one in this many.
+_LEVELS = 2**16
+
+
+def dropout(x: Float[Tensor, "*shape"], rate: float) -> Float[Tensor, "*shape"]:
+    """Zero each element at this rate, and scale the rest up. torch's seed decides which."""
+    dropped_levels = round(rate * _LEVELS)
+    if not 0 < dropped_levels < _LEVELS or not runs_eagerly_on_cpu(x):
+        return F.dropout(x, rate)
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    bits = np.random.SFC64(seed).random_raw(x.numel() // 4 + 1).view(np.int16)
+    levels = torch.from_numpy(bits[: x.numel()]).view(x.shape)
+    # Written as numbers, because torch is slow to multiply by booleans.
+    kept = torch.ge(levels, dropped_levels - _LEVELS // 2, out=x.new_empty(x.shape))
+    return (x * kept).mul_(_LEVELS / (_LEVELS - dropped_levels))
 
 
 class Dropout(nn.Dropout):
-    def __init__(self, cfg: SudokuConfig) -> None:
-        super().__init__(cfg.dropout)
-        #: Dropout does not depend on this, but shares a build with attention, which does.
-        self.d_head = cfg.d_head
-
     def forward(self, x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-        if self.training and self.p and (kernels := kernels_for(x, self.d_head)):
-            return _Drop.apply(x, kernels, draw_mask(self.p))
-        return super().forward(x)
-
-
-class _Drop(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, kernels: ctypes.CDLL, mask: Mask) -> Tensor:
-        ctx.kernels, ctx.mask, x = kernels, mask, x.contiguous()
-        out = torch.empty_like(x)
-        pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, out))
-        kernels.drop(ctypes.byref(mask), *pointers, ctypes.c_int64(x.numel()))
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Drop.apply(grad, ctx.kernels, ctx.mask), None, None
+        return dropout(x, self.p) if self.training else x

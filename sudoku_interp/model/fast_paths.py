@@ -21,8 +21,9 @@ from sudoku_interp.tasks.vocabulary import MAX_TEXT
 
 _COMPUTING = (
     *("__call__", "forward", "embed_grid", "embed_text", "embedding_rows", "position_ids"),
-    *("grid_bias", "text_bias", "full_bias", "attention_bias", "rotation", "each_block"),
-    *("project", "finish", "weights", "_attend"),
+    *("grid_bias", "text_bias", "full_bias", "attention_bias", "rotary_positions", "each_block"),
+    *("project", "finish", "weights", "attend", "quickly", "read_out"),
+    *("_project", "_project_for_each_head", "_finish", "_attend_by_products", "_write"),
 )
 _PARTS = (
     Block,

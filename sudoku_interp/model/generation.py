@@ -10,8 +10,9 @@ from torch import Tensor
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.fast_paths import what_is_changed
-from sudoku_interp.model.hooks import Change, changing, measuring
+from sudoku_interp.model.hooks import Change, changing
 from sudoku_interp.model.kv_cache import KeyValueCache
+from sudoku_interp.model.measuring import measuring
 from sudoku_interp.model.memory import reply_batches
 from sudoku_interp.model.network import Network, PositionIds
 from sudoku_interp.model.shared_grid import Text, read_texts

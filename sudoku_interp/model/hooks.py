@@ -1,27 +1,33 @@
-"""Hooks that last for one block of code, and the checks with which every method starts."""
+"""Hooks that act only in the thread that attached them, so that threads can share a model."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from transformer_lens import HookedRootModule
 
 from sudoku_interp.errors import InputError
-from sudoku_interp.model.affine import IN_A_METHOD
-from sudoku_interp.model.fast_paths import what_is_changed
-from sudoku_interp.model.modes import own_modes, uncompiled
-from sudoku_interp.model.network import Network
-from sudoku_interp.model.thread_hooks import ThreadHook
-
-#: torch numbers its hooks with a counter that two threads must not read at once.
-_ATTACHING = threading.Lock()
 
 Change = Callable[[Tensor], Tensor]
 
+#: torch numbers its hooks with a counter that two threads must not read at once.
+_ATTACHING = threading.Lock()
+_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class ThreadHook:
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        self.hook = hook
+        self.thread = threading.get_ident()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.hook(*args, **kwargs) if self.thread == threading.get_ident() else None
+
 
 @contextmanager
-def changing(model: Network, changes: Iterable[tuple[str, Change]]) -> Iterator[None]:
+def changing(model: HookedRootModule, changes: Iterable[tuple[str, Change]]) -> Iterator[None]:
     """Pass each named activation through its function, in this thread alone."""
     unreached = set()
     with ExitStack() as stack:
@@ -44,23 +50,15 @@ def changing(model: Network, changes: Iterable[tuple[str, Change]]) -> Iterator[
         )
 
 
-@contextmanager
-def measuring(model: Network, action: str = "a method") -> Iterator[None]:
-    """Check that the model can be measured, and run it in our own modes, without gradients."""
-    check_model(model)
-    model.require_eval(action)
-    model.require_finite()
-    token = IN_A_METHOD.set(what_is_changed(model) is None)
-    try:
-        with own_modes(model.device), uncompiled():
-            yield
-    finally:
-        IN_A_METHOD.reset(token)
+def has_hooks(module: nn.Module) -> bool:
+    """Return whether a hook on this one module would act in this thread."""
+    return any(
+        not isinstance(hook, ThreadHook) or hook.thread == threading.get_ident()
+        for kind in _KINDS
+        if (hooks := getattr(module, kind))
+        for hook in list(hooks.values())
+    )
 
 
-def check_model(model: Any) -> None:
-    if not isinstance(getattr(model, "_orig_mod", model), Network):
-        raise InputError(
-            f"expected a model, not a {type(model).__name__}. "
-            "HookedSudokuTransformer.from_pretrained loads one."
-        )
+def has_global_hooks() -> bool:
+    return any(getattr(nn.modules.module, f"_global{kind}") for kind in _KINDS)

@@ -61,7 +61,9 @@ class KeyValueCache:
         if not model.cfg.grid_sees_prompt:
             return cls.of_grid(model, grid)
         resid = torch.cat([model.embed_grid(grid), embed_words(model, prompt, ids)], dim=1)
-        return cls._of_cells(model, resid, model.attention_bias(prompt, ids), model.rotation(ids))
+        return cls._of_cells(
+            model, resid, model.attention_bias(prompt, ids), model.rotary_positions(ids)
+        )
 
     @classmethod
     def _of_cells(
@@ -71,10 +73,10 @@ class KeyValueCache:
         for layer, block in model.each_block():
             # Nothing reads the cells after the last layer, so it needs no queries there.
             if layer == model.cfg.n_layers - 1:
-                k, v = block.project(resid, ("k", "v"), fused=True)
+                k, v = block.project(resid, ("k", "v"))
             else:
-                q, k, v = block.project(resid, fused=True)
-                resid = block.finish(resid, rotate(q), rotate(k), v, bias, fused=True)
+                q, k, v = block.project(resid)
+                resid = block.finish(resid, rotate(q), rotate(k), v, bias)
             keys.append(k[:, :N_CELLS])
             values.append(v[:, :N_CELLS])
         return cls(model, keys, values)
@@ -95,17 +97,17 @@ class KeyValueCache:
         words = text if self.last is None else torch.cat([self.last, text], dim=1)
         resid = narrowed(embed_words(model, words, ids[:, -new:]))
         bias, keys, values = model.text_bias(ids, new), [], []
-        rotate = rotate_queries = model.rotation(ids[:, -new:])
+        rotate = rotate_queries = model.rotary_positions(ids[:, -new:])
         for layer, block in model.each_block():
             if layer == model.cfg.n_layers - 1:
-                k, v = block.project(resid, ("k", "v"), fused=True)
+                k, v = block.project(resid, ("k", "v"))
                 resid, bias = resid[:, read], bias[:, :, read]
-                rotate_queries = model.rotation(ids[:, -new:][:, read])
-                (q,) = block.project(resid, ("q",), fused=True)
+                rotate_queries = model.rotary_positions(ids[:, -new:][:, read])
+                (q,) = block.project(resid, ("q",))
             else:
-                q, k, v = block.project(resid, fused=True)
+                q, k, v = block.project(resid)
             keys.append(_joined(self.keys[layer], rotate(k)))
             values.append(_joined(self.values[layer], v))
-            resid = block.finish(resid, rotate_queries(q), keys[-1], values[-1], bias, fused=True)
+            resid = block.finish(resid, rotate_queries(q), keys[-1], values[-1], bias)
         longer = KeyValueCache(model, keys, values, text[:, -1:].clone())
-        return model.unembed(model.ln_final(resid, fused=True)), longer
+        return model.read_out(resid), longer

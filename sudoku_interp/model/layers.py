@@ -26,14 +26,14 @@ class LayerNorm(nn.Module):
         self.hook_scale = HookPoint()
         self.hook_normalized = HookPoint()
 
-    def forward(
-        self, x: Float[Tensor, "*lead d_model"], fused: bool = False
-    ) -> Float[Tensor, "*lead d_model"]:
-        if fused:
-            return F.layer_norm(x, self.w.shape, self.w, self.b, self.eps)
+    def forward(self, x: Float[Tensor, "*lead d_model"]) -> Float[Tensor, "*lead d_model"]:
         x = x - x.mean(dim=-1, keepdim=True)
         scale = self.hook_scale((x.square().mean(dim=-1, keepdim=True) + self.eps).sqrt())
         return self.hook_normalized(x / scale) * self.w + self.b
+
+    def quickly(self, x: Float[Tensor, "*lead d_model"]) -> Float[Tensor, "*lead d_model"]:
+        """Return what `forward` does, in one operation that passes no hook point."""
+        return F.layer_norm(x, self.w.shape, self.w, self.b, self.eps)
 
     @torch.no_grad()
     def fold_into(self, *readers: tuple[Tensor, Tensor]) -> None:
@@ -46,8 +46,10 @@ class LayerNorm(nn.Module):
 
 
 class NoNorm(nn.Module):
-    def forward(self, x: Stream, fused: bool = False) -> Stream:
+    def forward(self, x: Stream) -> Stream:
         return x
+
+    quickly = forward
 
 
 class MLP(nn.Module):
@@ -57,7 +59,7 @@ class MLP(nn.Module):
         self.b_in = uniform(cfg.d_mlp, bound=cfg.d_model**-0.5)
         self.W_out = uniform(cfg.d_mlp, cfg.d_model, bound=cfg.d_mlp**-0.5)
         self.b_out = uniform(cfg.d_model, bound=cfg.d_mlp**-0.5)
-        self.dropout = Dropout(cfg)
+        self.dropout = Dropout(cfg.dropout)
         self.hook_pre = HookPoint()
         self.hook_post = HookPoint()
 

@@ -16,13 +16,12 @@ from transformer_lens.hook_points import HookPoint
 from transformer_lens.utilities import Slice
 
 from sudoku_interp.errors import InputError, check_choice, check_int, listed
-from sudoku_interp.model.cache import PostNormCache, SudokuCache
+from sudoku_interp.model.decomposition import PostNormCache, SudokuCache
+from sudoku_interp.model.hooks import ThreadHook
 from sudoku_interp.model.layers import LayerNorm
 from sudoku_interp.model.modes import uncompiled
 from sudoku_interp.model.network import Network, Tokens
-from sudoku_interp.model.positions import SortedRandomLabels
 from sudoku_interp.model.read_only import read_only
-from sudoku_interp.model.thread_hooks import ThreadHook
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.vocabulary import MAX_TEXT, word_id
 
@@ -70,7 +69,7 @@ class LensNetwork(Network):
     def W_pos(self) -> Float[Tensor, "n_ctx d_model"]:
         """What `hook_pos_embed` holds in eval mode, read-only. It is zero on the cells."""
         self.require_eval("W_pos")
-        if isinstance(self.positions, SortedRandomLabels):
+        if self.positions.draws_ids:
             raise InputError(
                 "with sorted random labels each puzzle has positions of its own, so there is no "
                 'W_pos. cache["hook_pos_embed"] holds those of the problems that you run.'

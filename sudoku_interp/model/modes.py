@@ -34,8 +34,8 @@ class _ProcessWide:
 @contextmanager
 def _exact_kernels() -> Iterator[None]:
     """Multiply float32 as float32, and keep attention from cuDNN, which rounds its dropout rate."""
-    libraries: Any = torch.backends.cuda, torch.backends.mkldnn
-    backends = [library.matmul for library in libraries]
+    onednn: Any = torch.backends.mkldnn
+    backends = [torch.backends.cuda.matmul, onednn.matmul, onednn.conv]
     precisions = [backend.fp32_precision for backend in backends]
     # torch has a setting for each backend and one for all, and reads that only if they agree.
     for backend in backends:

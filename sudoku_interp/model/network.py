@@ -17,11 +17,11 @@ from sudoku_interp.model.attention import Bias, Heads
 from sudoku_interp.model.block import Block, Rotation, unrotated
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.devices import resolve_device
+from sudoku_interp.model.hooks import has_global_hooks, has_hooks
 from sudoku_interp.model.layers import Embed, LayerNorm, NoNorm, Stream, Unembed
-from sudoku_interp.model.positions import SCHEMES, Positions, SortedRandomLabels
-from sudoku_interp.model.thread_hooks import has_global_hooks, has_hooks
+from sudoku_interp.model.positions import SCHEMES, Positions
 from sudoku_interp.sudoku.geometry import N_CELLS, SIZE
-from sudoku_interp.tasks.vocabulary import EOS, FIRST_WORD, MAX_TEXT, NUMERAL, word_id
+from sudoku_interp.tasks.vocabulary import FIRST_WORD, MAX_TEXT, NUMERAL, word_id
 
 Tokens = Int[Tensor, "batch pos"]
 PositionIds = Int[Tensor, "#batch text"]
@@ -148,24 +148,12 @@ class Network(HookedRootModule):
         return ids
 
     def drawn_ids(self, tokens: Tokens, length: int | None = None) -> PositionIds | None:
-        """Return each puzzle's own sorted labels in eval mode, or None if the scheme has none.
+        """Return the ids of `Positions.of_puzzles` in eval mode, and None in training."""
+        return None if self.training else self.positions.of_puzzles(tokens, length)
 
-        They cover the longest text. `length` is that of the complete texts, if `tokens` lack it.
-        """
-        if self.training or not isinstance(self.positions, SortedRandomLabels):
-            return None
-        grid, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:]
-        if length is not None or not self.positions.follows_length:
-            return self.positions.of_puzzles(grid, length or MAX_TEXT)
-        is_unfinished = (text == EOS).cumsum(dim=1) == 0
-        if is_unfinished[:, -1].any():
-            raise InputError(
-                "learned labels depend on a text's whole length, and a text here has no <EOS>. "
-                "Give whole sequences, or position_ids=model.position_ids(whole)[:, :words]."
-            )
-        return self.positions.of_puzzles(grid, is_unfinished.sum(dim=1, keepdim=True) + 1)
-
-    def rotation(self, ids: PositionIds, is_text: Bool[Tensor, "pos"] | None = None) -> Rotation:
+    def rotary_positions(
+        self, ids: PositionIds, is_text: Bool[Tensor, "pos"] | None = None
+    ) -> Rotation:
         """Return what rotates the queries or keys of some tokens, given the id of each.
 
         By default the ids are those of the last tokens, and any tokens before them are cells.
@@ -181,6 +169,10 @@ class Network(HookedRootModule):
             return torch.cat([cells, turned], dim=1)
 
         return rotate
+
+    def read_out(self, resid: Stream) -> Logits:
+        """Return the logits of a final stream, as the fast paths compute them."""
+        return self.unembed(self.ln_final.quickly(resid))
 
     def forward(
         self,
@@ -210,7 +202,7 @@ class Network(HookedRootModule):
         # So that a backward hook fires there, although most schemes have no weights.
         places = places.requires_grad_() if embed.requires_grad else places
         resid = embed + self.hook_pos_embed(places.expand_as(embed).clone())
-        bias, rotate = self.attention_bias(tokens[:, N_CELLS:], ids), self.rotation(ids)
+        bias, rotate = self.attention_bias(tokens[:, N_CELLS:], ids), self.rotary_positions(ids)
         # A user's own block need take a rotation only if the scheme has one.
         more = [] if rotate is unrotated else [rotate]
         for block in list(self.blocks)[:stop_at_layer]:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.config import SudokuConfig
-from sudoku_interp.model.cpu_kernels import runs_eagerly_on_cpu
-from sudoku_interp.model.devices import send
+from sudoku_interp.model.devices import runs_eagerly_on_cpu, send
 from sudoku_interp.registry import Registry
+from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.sudoku.puzzles import CELL_BITS, scrambled
-from sudoku_interp.tasks.vocabulary import MAX_TEXT
+from sudoku_interp.tasks.vocabulary import EOS, MAX_TEXT
 
 
 class Positions(nn.Module):
@@ -20,6 +20,8 @@ class Positions(nn.Module):
 
     #: Whether `bias` covers the cells too. They then have the ids -36 to -1, in reading order.
     biases_cells = False
+    #: Whether the ids are random. In eval mode they then come from `of_puzzles`.
+    draws_ids = False
 
     def __init__(self, cfg: SudokuConfig) -> None:
         super().__init__()
@@ -28,6 +30,15 @@ class Positions(nn.Module):
     def ids(self, batch: int, length: int, device: torch.device) -> Int[Tensor, "#batch text"]:
         """The position ids of a text for which none are given."""
         return torch.arange(length, device=device)[None]
+
+    def of_puzzles(
+        self, tokens: Int[Tensor, "batch pos"], length: int | None = None
+    ) -> Int[Tensor, "batch max_text"] | None:
+        """Return the ids that each puzzle draws in eval mode, or None if the scheme draws none.
+
+        They cover the longest text. `length` is that of the complete texts, if `tokens` lack it.
+        """
+        return None
 
     def embed(self, ids: Int[Tensor, "#batch text"]) -> Float[Tensor, "#batch text d_model"]:
         return torch.zeros(*ids.shape, self.cfg.d_model, device=ids.device)
@@ -65,6 +76,7 @@ class SortedRandomLabels(Sinusoidal):
     twins and rotations share their labels.
     """
 
+    draws_ids = True
     #: Whether a text draws as many labels as it has words, and not as many as the longest has.
     follows_length = False
 
@@ -74,13 +86,15 @@ class SortedRandomLabels(Sinusoidal):
         return send(self._lowest(keys, min(length + 1, MAX_TEXT))[:, :length], device)
 
     def of_puzzles(
-        self, grid: Int[Tensor, "batch 36"], length: Int[Tensor, "batch 1"] | int
+        self, tokens: Int[Tensor, "batch pos"], length: int | None = None
     ) -> Int[Tensor, "batch max_text"]:
-        """Return the labels of eval mode, for texts that have `length` words when complete."""
+        grid = tokens[:, :N_CELLS]
         puzzles = ((grid > 0) * send(CELL_BITS, grid.device)).sum(dim=1, keepdim=True)
         labels = torch.arange(self.cfg.srl_labels, device=grid.device)
         keys = scrambled(scrambled(scrambled(puzzles) + self.cfg.srl_seed) + labels)
-        return self._lowest(keys, length)
+        if length is None and self.follows_length:
+            return self._lowest(keys, _lengths(tokens[:, N_CELLS:]))
+        return self._lowest(keys, length or MAX_TEXT)
 
     def _lowest(self, keys: Tensor, length: Tensor | int) -> Int[Tensor, "batch max_text"]:
         """Return the labels with the lowest keys, sorted. The last one repeats after the text."""
@@ -90,6 +104,16 @@ class SortedRandomLabels(Sinusoidal):
             last = labels.masked_fill(is_spare, 0).amax(dim=1, keepdim=True)
             labels = torch.where(is_spare, last, labels)
         return labels.sort(dim=1).values
+
+
+def _lengths(text: Int[Tensor, "batch text"]) -> Int[Tensor, "batch 1"]:
+    is_unfinished = (text == EOS).cumsum(dim=1) == 0
+    if is_unfinished[:, -1].any():
+        raise InputError(
+            "learned labels depend on a text's whole length, and a text here has no <EOS>. "
+            "Give whole sequences, or position_ids=model.position_ids(whole)[:, :words]."
+        )
+    return is_unfinished.sum(dim=1, keepdim=True) + 1
 
 
 class LearnedSortedLabels(SortedRandomLabels):

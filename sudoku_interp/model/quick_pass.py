@@ -11,7 +11,6 @@ from torch import Tensor
 from sudoku_interp.model.attention import Heads
 from sudoku_interp.model.layers import Stream
 from sudoku_interp.model.network import Network, PositionIds, Tokens
-from sudoku_interp.model.thread_hooks import has_hooks
 from sudoku_interp.sudoku.geometry import N_CELLS
 
 
@@ -37,17 +36,16 @@ def quick_pass(
     After its queries, keys and values, the last layer runs at those positions alone.
     """
     ids = model.position_ids(tokens, ids)
-    bias, rotate = model.attention_bias(tokens[:, N_CELLS:], ids), model.rotation(ids)
+    bias, rotate = model.attention_bias(tokens[:, N_CELLS:], ids), model.rotary_positions(ids)
     resid = start.resid if start else model(tokens, ids, stop_at_layer=0)
     for layer, block in list(model.each_block())[start.layer if start else 0 :]:
         if start and layer == start.layer:
             q, k, v = start[2:]
         else:
             resid = block.hook_resid_pre(resid)
-            q, k, v = block.project(resid, fused=True)
+            q, k, v = block.project(resid)
         q, k = rotate(q), rotate(k)
         if read is not None and layer == model.cfg.n_layers - 1:
             resid, q, bias = resid[:, read], q[:, read], bias[:, :, read]
-        shown = has_hooks(block.attn.hook_attn_scores) or has_hooks(block.attn.hook_pattern)
-        resid = block.finish(resid, q, k, v, bias, fused=not shown)
-    return model.unembed(model.ln_final(resid, fused=True))
+        resid = block.finish(resid, q, k, v, bias)
+    return model.read_out(resid)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.config import SudokuConfig
-from sudoku_interp.model.hooks import check_model
 from sudoku_interp.model.lens_interface import LensNetwork
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.storage.checkpoints import Provenance
 from sudoku_interp.tasks.conditions import Condition, get_condition
 from sudoku_interp.tasks.experience import Experience

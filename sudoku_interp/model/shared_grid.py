@@ -11,12 +11,11 @@ from torch import Tensor
 
 from sudoku_interp.model.attention import Bias, Heads
 from sudoku_interp.model.block import Block
-from sudoku_interp.model.cpu_kernels import runs_eagerly_on_cpu
+from sudoku_interp.model.devices import runs_eagerly_on_cpu
 from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.kv_cache import embed_words, narrowed
 from sudoku_interp.model.layers import Stream
 from sudoku_interp.model.network import Logits, Network, PositionIds
-from sudoku_interp.model.positions import SortedRandomLabels
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.vocabulary import PAD
 
@@ -44,20 +43,20 @@ def read_texts(
     read = torch.cat([text.read + start for text, (start, _) in zip(texts, spans, strict=True)])
     batch = max([len(text.ids) for text in texts])
     ids = torch.cat([text.ids.expand(batch, -1) for text in texts], dim=1)
-    rotate = rotate_queries = model.rotation(ids)
+    rotate = rotate_queries = model.rotary_positions(ids)
     for layer, block in model.each_block():
         # Nothing reads the other tokens after the last layer, so they need no queries there.
         if layer == model.cfg.n_layers - 1:
-            k, v = block.project(resid, ("k", "v"), fused=True)
+            k, v = block.project(resid, ("k", "v"))
             resid, bias = resid.index_select(1, read), bias.index_select(2, read)
-            rotate_queries = model.rotation(ids.index_select(1, read - N_CELLS))
-            (q,) = block.project(resid, ("q",), fused=True)
+            rotate_queries = model.rotary_positions(ids.index_select(1, read - N_CELLS))
+            (q,) = block.project(resid, ("q",))
         elif layer == 0 and runs_eagerly_on_cpu(resid) and not ids.is_floating_point():
             q, k, v = _project_distinct(block, resid, _token_keys(model, grid, texts))
         else:
-            q, k, v = block.project(resid, fused=True)
-        resid = block.finish(resid, rotate_queries(q), rotate(k), v, bias, fused=True)
-    logits = model.unembed(model.ln_final(resid, fused=True))
+            q, k, v = block.project(resid)
+        resid = block.finish(resid, rotate_queries(q), rotate(k), v, bias)
+    logits = model.read_out(resid)
     return logits.split([len(text.read) for text in texts], dim=1)
 
 
@@ -65,7 +64,7 @@ def _plain_pass(model: Network, grid: Int[Tensor, "batch 36"], text: Text) -> Lo
     """The text gets back its last position, so that positions mean what they do in `to_tokens`."""
     tokens = F.pad(torch.cat([grid, text.words], dim=1), (0, 1), value=PAD)
     # A model's own `forward` need take position ids only if they are drawn or moved.
-    if not isinstance(model.positions, SortedRandomLabels):
+    if not model.positions.draws_ids:
         usual = model.positions.ids(len(grid), text.words.shape[1], model.device)
         if usual.shape == text.ids.shape and usual.equal(text.ids):
             return model(tokens)
@@ -102,7 +101,7 @@ def _project_distinct(block: Block, resid: Stream, keys: Int[Tensor, "batch pos"
     first = torch.empty_like(distinct).scatter_reduce(0, rows, order, "amin", include_self=False)
     # oneDNN keeps code for every shape that it has seen, so keep the number of shapes small.
     first = F.pad(first, (0, -len(first) % 32))
-    tables = block.project(resid.flatten(0, 1).index_select(0, first)[None], fused=True)
+    tables = block.project(resid.flatten(0, 1).index_select(0, first)[None])
     # Not in bfloat16, since the backward pass adds up a row's gradients one at a time.
     wide = torch.promote_types(resid.dtype, torch.float32)
     looked_up = [x[0].flatten(1).to(wide).index_select(0, rows).to(x.dtype) for x in tables]

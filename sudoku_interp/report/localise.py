@@ -7,7 +7,7 @@ from sudoku_interp.diagnosis.study import USUAL_TWINS, Study
 from sudoku_interp.engine.reuse import reusing_passes
 from sudoku_interp.errors import check_int
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.report.diagnosis import Diagnosis
 from sudoku_interp.report.finding import write_finding
 from sudoku_interp.sudoku.grid import Grid

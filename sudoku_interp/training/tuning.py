@@ -10,7 +10,7 @@ import torch
 from sudoku_interp.errors import InputError, check_float, check_int, listed, unknown
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.model.modes import own_modes, seeded, uncompiled
 from sudoku_interp.model.record import condition_of, experience_of
 from sudoku_interp.sudoku.geometry import N_CELLS

@@ -58,7 +58,7 @@ def _walk(model: HookedSudokuTransformer, tokens: Tensor, ids: Tensor, visit: Vi
         source, _, stream = _MATRICES[name]
         x = seen[source] if stream is None else seen.pop(source)
         if model.cfg.norm == "pre" and stream is None:
-            x = (block.ln2 if name == "mlp.W_in" else block.ln1)(x, fused=True)
+            x = (block.ln2 if name == "mlp.W_in" else block.ln1).quickly(x)
         y = value.flatten(2) + seen.pop(stream) if stream else value.flatten(2)
         change = visit(layer, name, x, y)
         return value if change is None else change.view_as(value).add_(value)

@@ -13,7 +13,7 @@ from sudoku_interp.extras.editing.refit import Refitter, Weights
 from sudoku_interp.model.block import unrotated
 from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model, measuring
+from sudoku_interp.model.measuring import check_model, measuring
 from sudoku_interp.model.memory import most_under_own_budget
 from sudoku_interp.model.record import condition_of
 from sudoku_interp.model.scoring import whole_sequence_accuracy
@@ -36,7 +36,7 @@ def why_not_repair(model: HookedSudokuTransformer, n: int) -> str | None:
         return f"a repair is for held-out digits, and this model holds out {condition.split}"
     if not condition.has_subtasks:
         return "this model was never trained on Naked Singles"
-    if model.rotation(torch.zeros(1, 1)) is not unrotated:
+    if model.rotary_positions(torch.zeros(1, 1)) is not unrotated:
         return "an edit of the weights does not allow for positions that rotate queries and keys"
     if not condition.stepwise:
         return "a direct answer has no lines to edit"
