@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from sudoku_interp.engine.edits import Edit, as_changes, position_first, require_one_outcome
-from sudoku_interp.engine.runner import Run, in_batches
+from sudoku_interp.engine.edits import Edit, as_changes, require_one_outcome
+from sudoku_interp.engine.lending import Lent, draw_lenders, lend, lend_mean, lending_site
+from sudoku_interp.engine.runner import Run
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError, check_int, check_type
 from sudoku_interp.model.devices import send
@@ -20,7 +21,6 @@ from sudoku_interp.model.generation import Steps
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import Change
 from sudoku_interp.sudoku.geometry import Grids
-from sudoku_interp.sudoku.puzzles import puzzle_keys, scrambled
 from sudoku_interp.tasks.batch import AnyProblems, Problems
 from sudoku_interp.tasks.formats import LINE_ROLES
 from sudoku_interp.tasks.pairs import Pairs
@@ -32,8 +32,15 @@ Mask = Bool[np.ndarray, "batch pos"]
 class Scene:
     """The model and all the problems of one call, with whatever its interventions can share."""
 
-    def __init__(self, model: HookedSudokuTransformer, pairs: Pairs) -> None:
-        self.model, self.pairs = model, pairs
+    def __init__(
+        self,
+        model: HookedSudokuTransformer,
+        pairs: Pairs,
+        interventions: Sequence["Intervention"] = (),
+    ) -> None:
+        self.model = model
+        self.pairs = pairs
+        self.interventions = interventions
         self.length = pairs.tokens(model.cfg.new_words).shape[1]
         self._for_the_call: dict[Any, Any] = {}
         self._for_the_batch: tuple[Run | None, dict[Any, Any]] = None, {}
@@ -136,7 +143,7 @@ class Intervention:
         """A line's role means every line. A cell's role follows the line that is being written."""
         form = problems.format
         lines = range(1, max(1, form.lines) + 1)
-        scenes = [Scene(model, Pairs(problems, problems, line)) for line in lines]
+        scenes = [Scene(model, Pairs(problems, problems, line), together) for line in lines]
         each: list[tuple[Intervention, bool]] = []
         for one in together:
             one.site.check(model)
@@ -255,41 +262,32 @@ class _FromOthers(_Fixed):
             )
         return self.problems
 
-    def _activations(
-        self, scene: Scene, pairs: Pairs, length: int, lends_to: Grids | None = None
-    ) -> Tensor:
-        run = Run(scene.model, pairs, read=np.full((len(pairs), 1), length - 1), lends_to=lends_to)
-        value = run.quickly((), [self.site.hook])[1][self.site.hook]
-        return position_first(self.site.kind, value)[
-            :, :length, ..., : self.site.shape(scene.model, length)[-1]
-        ]
-
 
 class Mean(_FromOthers):
     """Mean ablation: give each token the mean activation at its position.
 
-    The mean is over `problems`, or else over all the problems that are being run.
+    The mean is over `problems`, or else over all the problems that are being run. Under sorted
+    labels it is taken again with each puzzle's own labels, so a few dozen `problems` are quicker.
     """
 
     def _values(self, scene: Scene, run: Run, at: slice) -> Tensor:
-        def mean() -> Tensor:
+        def means(length: int, lends_to: Grids | None) -> Lent:
             source = self._source(scene)
             if self.problems is None and len(source) < 2:
                 raise InputError(
                     "one problem is its own mean. Give Mean other problems to average."
                 )
+            alike = [x for x in scene.interventions if isinstance(x, Mean)]
+            sites = {lending_site(x.site) for x in alike if x._given is self._given}
+            return lend_mean(scene.model, source, sites, length, lends_to)
 
-            def total(some: slice) -> list[Tensor]:
-                values = self.site.carried(self._activations(scene, source[some], scene.length))
-                return [values.float().sum(0, keepdim=True)]
-
-            (summed,) = in_batches(scene.model, len(source), total, summed=True)
-            return (summed / len(source)).to(scene.model.W_U)
-
-        which = self.site.hook if self.site.feature is None else self.site
-        key = "mean", which, id(self._given)
-        whole, width = scene.once(key, mean), self.site.shape(scene.model, run.length)[-1]
-        return scene.once(key, lambda: whole[:, : run.length, ..., :width], run)
+        key = "mean", id(self._given)
+        site = lending_site(self.site)
+        if scene.model.positions.draws_ids:
+            return scene.once(key, lambda: means(run.length, run.pairs.grids), run)[site]
+        whole = scene.once(key, lambda: means(scene.length, None))[site]
+        width = site.shape(scene.model, run.length)[-1]
+        return scene.once((*key, site), lambda: whole[:, : run.length, ..., :width], run)
 
 
 class Resample(_FromOthers):
@@ -304,24 +302,14 @@ class Resample(_FromOthers):
         self.seed = check_int("the seed", seed, 0, 2**63 - 1)
 
     def _values(self, scene: Scene, run: Run, at: slice) -> Tensor:
-        def draw() -> Pairs:
-            source = self._source(scene)
-            source = source[source.order]
-            return source[_on_other_puzzles(scene.pairs.grids, source.grids, self.seed)]
-
-        def lend() -> Tensor:
-            return self._activations(scene, scene.once(key, draw)[at], run.length, run.pairs.grids)
-
         key = "resample", id(self._given), self.seed
-        return self.site.carried(scene.once((*key, self.site.hook), lend, run))
+        whole = Site(self.site.kind, self.site.layer)
 
+        def draw() -> Pairs:
+            return draw_lenders(scene.pairs.grids, self._source(scene), self.seed)
 
-def _on_other_puzzles(grids: Grids, others: Grids, seed: int) -> Int[np.ndarray, "n"]:
-    """Return for each grid one of `others` on another puzzle. The seed and its puzzle decide."""
-    own, theirs = puzzle_keys(grids), puzzle_keys(others)
-    if (theirs == theirs[0]).all() and (own == theirs[0]).any():
-        raise InputError("resample ablation needs problems on at least two puzzles.")
-    draws = scrambled(scrambled(own) + seed)
-    while (same := theirs[draws % len(theirs)] == own).any():
-        draws[same] = scrambled(draws[same])
-    return np.asarray(draws % len(theirs))
+        def lent() -> Tensor:
+            lenders = scene.once(key, draw)[at]
+            return lend(scene.model, lenders, [whole], run.length, run.pairs.grids)[whole]
+
+        return self.site.carried(scene.once((*key, whole), lent, run))

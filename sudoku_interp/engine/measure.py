@@ -72,9 +72,9 @@ def measure(
         {(site_of(item).role, isinstance(item, Site)) for item in items}
     ):
         pairs.check_role(role, needs_donor)
-    scene = Scene(model, pairs)
+    scene = Scene(model, pairs, [item for item in items if isinstance(item, Intervention)])
     # A user's values and functions are laid out over whole sequences.
-    whole = any(item._sees_every_token for item in items if isinstance(item, Intervention))
+    whole = any(item._sees_every_token for item in scene.interventions)
 
     def work(at: slice) -> list[Tensor]:
         hooks, some = {site.hook for site in patched}, None if read is None else read[at]

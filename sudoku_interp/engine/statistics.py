@@ -3,8 +3,8 @@
 from typing import TypedDict
 
 import numpy as np
+import scipy
 from jaxtyping import Float
-from scipy.special import stdtrit
 
 from sudoku_interp.sudoku.puzzles import Puzzles
 
@@ -14,7 +14,6 @@ MIN_GAP = 1.0
 #: With fewer puzzles than this, a bootstrap is too narrow. An interval then takes Student's t over
 #: the single measurements, and describes those puzzles only. One measurement has none.
 MIN_PUZZLES = 8
-_Z = 1.959964
 
 Samples = Float[np.ndarray, "*lead n"]
 
@@ -53,7 +52,9 @@ def _is_few(puzzles: Puzzles) -> bool:
 
 def _with_t_bounds(value: np.ndarray, errors: Samples) -> Float[np.ndarray, "3 *lead"]:
     n = errors.shape[-1]
-    spread = stdtrit(n - 1, 0.975) * errors.std(axis=-1, ddof=1) / n**0.5 if n > 1 else np.nan
+    spread = np.nan
+    if n > 1:
+        spread = scipy.special.stdtrit(n - 1, 0.975) * errors.std(axis=-1, ddof=1) / n**0.5
     return np.stack([value, value - spread, value + spread])
 
 
@@ -89,7 +90,6 @@ def accuracy_interval(score: dict[str, float], measure: str) -> Estimate:
 
 
 def proportion_interval(share: float, n: float) -> Estimate:
-    """Wilson's interval."""
-    centre = (share + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
-    spread = _Z * (share * (1 - share) / n + _Z**2 / (4 * n**2)) ** 0.5 / (1 + _Z**2 / n)
-    return Estimate(value=share, low=max(0.0, centre - spread), high=min(1.0, centre + spread))
+    """Wilson's interval, for the nearest whole number of successes."""
+    low, high = scipy.stats.binomtest(round(share * n), round(n)).proportion_ci(method="wilson")
+    return Estimate(value=share, low=float(low), high=float(high))

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Bool, Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -96,18 +97,16 @@ def digit_rotation(
     another puzzle at a random rotation. So neither keeps the identity of the candidate digit.
     """
     check_model(model)
-    base, ablations = Problems.of(problems), listed(ablations)
+    base = Problems.of(problems)
+    ablations = listed(ablations)
     for ablation in ablations:
         check_choice("ablation", ablation, ABLATIONS)
-    puzzles = puzzle_ids(base.grids)
-    if "resample" in ablations and len(np.unique(puzzles)) < 2:
-        raise InputError("resample ablation needs at least two puzzles; or pick 'zero' or 'mean'.")
 
-    rotated = Problems.of([base.with_digit(digit) for digit in DIGITS])
-    verdicts, pairs = (
-        N_CELLS + np.flatnonzero(rotated.format.verdicts),
-        Pairs(rotated, rotated, line),
-    )
+    # A problem's rotations stand together, so that a batch needs the means of few puzzles.
+    repeated = base[np.arange(len(base)).repeat(SIZE)]
+    rotated = repeated.rotate(np.tile(DIGITS, len(base)) - repeated.digits)
+    verdicts = N_CELLS + np.flatnonzero(rotated.format.verdicts)
+    pairs = Pairs(rotated, rotated, line)
     if not pairs.tokens_with(role)[:, : verdicts[-1]].any():
         raise InputError(f"no token before the last answer has the role {role!r}.")
     layers, heads = range(model.cfg.n_layers), range(model.cfg.n_heads)
@@ -119,7 +118,7 @@ def digit_rotation(
     groups = [(ablate[name](site),) for name in ablations for site in make_sites(model, role, "z")]
     read = np.tile(verdicts - 1, (len(rotated), 1))
     marks = measure(model, pairs, groups, _mark, read=read)
-    correct, margin = marks.transpose(2, 0, 1).reshape(2, -1, SIZE, len(base))
+    correct, margin = rearrange(marks, "row (n digit) mark -> mark row digit n", digit=SIZE)
     shape = (len(ablations), len(layers), len(heads), SIZE, len(base))
     return RotationResult(
         ablations=ablations,
@@ -129,7 +128,7 @@ def digit_rotation(
         margin=margin[0],
         ablated_correct=correct[1:].reshape(shape) > 0,
         ablated_margin=margin[1:].reshape(shape),
-        puzzles=puzzles,
+        puzzles=puzzle_ids(base.grids),
     )
 
 

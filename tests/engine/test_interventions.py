@@ -72,16 +72,27 @@ def make(model, name, site):
         cache = model.run_with_cache(tokens.expand(len(PROBLEMS), -1), position_ids=ids)[1]
         return by_position(site, cache[site.hook])
 
+    def mean():
+        """Each problem gets the mean of all six, run with its own position ids."""
+        tokens = model.to_tokens(PROBLEMS)
+        caches = [
+            model.run_with_cache(tokens, position_ids=ids[None])[1]
+            for ids in model.position_ids(tokens)
+        ]
+        return torch.stack([by_position(site, cache[site.hook]).mean(dim=0) for cache in caches])
+
     own = si.activations(model, PROBLEMS, site, line=LINES)
     intervention, target = {
         "zero": lambda: (si.Zero(site), torch.zeros_like),
-        "mean": lambda: (si.Mean(site), lambda x: cached_own.mean(dim=0)),
+        "mean": lambda: (si.Mean(site), lambda x: cached_mean),
         "resample": lambda: (si.Resample(site, OTHER), lambda x: cached_other),
         "replace": lambda: (si.Replace(site, own / 2), lambda x: cached_own / 2),
         "add": lambda: (si.Add(site, own.clamp(min=-1e9) / 4), lambda x: x + cached_own / 4),
         "function": lambda: (si.Intervention(site, lambda x: x / 2), lambda x: x / 2),
     }[name]()
-    cached_own, cached_other = cached(PROBLEMS), cached(OTHER)
+    cached_own = cached(PROBLEMS)
+    cached_other = cached(OTHER)
+    cached_mean = mean() if name == "mean" else None
     return intervention, hook_for(site, target)
 
 
@@ -103,6 +114,16 @@ def test_interventions_equal_hooks_in_run_and_in_a_sweep(norm, positions, chosen
         model, PAIRS.with_donor(PROBLEMS), [interventions, interventions[0], interventions[-1]]
     )
     assert_allclose(result.effect[0] + result.recipient, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("scheme", ["sinusoidal", "srl", "srl-learned"])
+def test_mean_ablating_what_holds_only_a_word_and_its_position_changes_nothing(scheme):
+    model = tiny_model(positions=scheme)
+    idle = [Site("pos_embed", 0, "text"), Site("q", 0, "row_word")]
+    sweep = [si.Mean(site) for site in (*idle, Site("embed", 0, "cells"))]
+    effects = np.abs(si.patch(model, si.Pairs(PROBLEMS, PROBLEMS), sweep).effect[0]).max(axis=1)
+    assert (effects[:2] < 1e-5).all()
+    assert effects[2] > 1e-3
 
 
 @given(site=sites())
