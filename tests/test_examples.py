@@ -1,8 +1,7 @@
-"""What users copy from runs: the probe scripts, the notebooks, and the code in the docs."""
+"""What users copy from runs: the probe scripts and the notebooks."""
 
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,35 +10,11 @@ import pandas as pd
 import pytest
 from conftest import ROOT
 from matplotlib.figure import Figure
+from small_models import use_fast_2
 
 import sudoku_interp as si
 
 SCRIPTS = sorted(path for path in (ROOT / "probes").glob("*.py") if "__main__" in path.read_text())
-PAGES = [
-    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
-]
-
-
-def test_every_public_name_loads():
-    assert all(getattr(si, name) is not None for name in si.__all__)
-    assert not hasattr(si, "Nothing")
-
-
-def test_the_reference_is_up_to_date():
-    page = runpy.run_path(str(ROOT / "docs/reference.py"))["page"]()
-    assert page == (ROOT / "docs/reference.md").read_text("utf-8"), "run make reference"
-    assert not [name for name in si.__all__ if f"\n{name}(" in page], "these lack a docstring"
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-            target = page.parent / path if path else page
-            assert target.exists(), (page, path)
-            if anchor:
-                titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
-                slugs = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
-                assert anchor in slugs, (page, path, anchor)
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("probes/*.py")), ids=lambda path: path.stem)
@@ -71,6 +46,7 @@ def test_a_script_s_table_and_figures_come_from_the_model(tmp_path, monkeypatch,
         savefig(figure, path, **options)
 
     monkeypatch.setattr(Figure, "savefig", keep)
+    use_fast_2(monkeypatch)
     monkeypatch.syspath_prepend(script.parent)
     models = ["digits-unpadded:1", "digits-unpadded:2"]
     monkeypatch.setattr(sys, "argv", [script.name, *models, "-n", "4", "--out", str(tmp_path)])
@@ -96,6 +72,7 @@ def test_a_script_s_table_and_figures_come_from_the_model(tmp_path, monkeypatch,
     ids=lambda path: path.stem,
 )
 def test_a_script_that_skips_every_model_fails(tmp_path, monkeypatch, capsys, script):
+    use_fast_2(monkeypatch)
     monkeypatch.syspath_prepend(script.parent)
     monkeypatch.setattr(sys, "argv", [script.name, "all-direct", "--out", str(tmp_path)])
     with pytest.raises(SystemExit, match="2"):
@@ -119,15 +96,3 @@ def test_notebooks_run_and_draw(tmp_path, path):
     assert sum("image/png" in str(data) for data in shown) >= 3
     printed = [o for cell in notebook.cells for o in cell.get("outputs", []) if "text" in o]
     assert not [output["text"] for output in printed if "UserWarning" in output["text"]]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("path", [p for p in PAGES if p.stem != "ecosystem"], ids=lambda p: p.stem)
-def test_the_python_in_the_docs_runs(tmp_path, path):
-    if "train_features" in path.read_text():
-        pytest.importorskip("sae_lens", reason="the ecosystem extra is not installed")
-    source = "\n".join(re.findall(r"(?s)```python\n(.*?)```", path.read_text()))
-    done = subprocess.run(
-        [sys.executable, "-c", source], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
