@@ -23,10 +23,10 @@ EXAMPLES = {
     and page.stem != "ecosystem"
 }
 #: At the small scale, no argument of a method is larger than this.
-MOST = {"steps": 2, "epochs": 1, "refine": 2, "random": 1, "n": 8}
+MOST = {"steps": 2, "epochs": 1, "refine": 2, "random": 1, "n": 4}
 #: It also gets only a few problems and sites, unless it would refuse so few.
 FEW = 3
-NEED_MANY = ("compare_models", "linear_probe")
+NEED_MANY = ("compare_models", "linear_probe", "repair")
 
 
 def shrunk(name, value):

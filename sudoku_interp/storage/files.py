@@ -14,12 +14,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from filelock import FileLock, Timeout
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from sudoku_interp.errors import InputError
-from sudoku_interp.storage.migrations import migrate
+from sudoku_interp.storage.migrations import Header, migrate
 
 PathLike = str | os.PathLike[str]
-Header = dict[str, Any]
 
 #: The version of each format that this release writes, and the newest that it reads.
 VERSIONS = {
@@ -33,8 +33,9 @@ VERSIONS = {
 }
 _PROJECT = "sudoku-interp"
 #: A run's state holds three copies of the largest model that a config allows.
-_MOST_JSON_BYTES, _MOST_ARRAY_BYTES = 200_000_000, 8_000_000_000
-_REPLACE_TRIES, _PARTIAL = 100, ".*.????????.partial"
+_MOST_ARRAY_BYTES = 8_000_000_000
+_MOST_JSON_BYTES = 200_000_000
+_PARTIAL = ".*.????????.partial"
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:
@@ -57,13 +58,14 @@ def write_bytes(path: PathLike, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+@retry(
+    retry=retry_if_exception_type(PermissionError),
+    wait=wait_fixed(0.05),
+    stop=stop_after_delay(5),
+    reraise=True,
+)
 def _replace(source: Path, target: Path) -> None:
-    """Windows refuses while anyone, such as a sweep's driver, is reading the target. So wait."""
-    for _ in range(_REPLACE_TRIES):
-        with suppress(PermissionError):
-            source.replace(target)
-            return
-        time.sleep(0.05)
+    """Windows refuses while anyone, such as a sweep's driver, is reading the target."""
     source.replace(target)
 
 

@@ -81,8 +81,10 @@ def _record(
 ) -> str:
     """Return a line, or a table's whole record if a quoted field runs on into the `rest`."""
     line = lines[number - 1]
+    if '"' not in line or line.lstrip().startswith(("#", "//")):
+        return line
     delimiter = column.delimiter if column else _delimiter(line)
-    if not delimiter or '"' not in line or line.lstrip().startswith(("#", "//")):
+    if not delimiter:
         return line
     later = (lines[i] for i in range(number - 1, min(len(lines), number + _LONGEST_FIELD)))
     reader = csv.reader(later, delimiter=delimiter, skipinitialspace=True, strict=True)
