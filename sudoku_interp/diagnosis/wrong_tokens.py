@@ -19,7 +19,7 @@ from sudoku_interp.diagnosis.components import (
 )
 from sudoku_interp.diagnosis.mistakes import first_wrong_tokens
 from sudoku_interp.diagnosis.records import WrongToken
-from sudoku_interp.engine.metrics import next_tokens, token_difference
+from sudoku_interp.engine.metrics import next_tokens
 from sudoku_interp.engine.sites import Site, make_sites
 from sudoku_interp.engine.statistics import as_estimate, mean_interval
 from sudoku_interp.methods.activation_patching import patch
@@ -73,13 +73,13 @@ def sweep_wrong_token(model: HookedSudokuTransformer, pairs: Pairs) -> PatchResu
         *make_sites(model, words, ("z", "mlp_out")),
         *make_sites(model, writer, ("z", "mlp_out", "q", "k", "v", "pattern")),
     ]
-    return patch(model, pairs, sites, metric=token_difference)
+    return patch(model, pairs, sites)
 
 
 def _effects(
     model: HookedSudokuTransformer, pairs: Pairs, groups: Sequence[Components]
 ) -> np.ndarray:
-    return np.asarray(patch(model, pairs, groups, metric=token_difference).effect[0])
+    return np.asarray(patch(model, pairs, groups).effect[0])
 
 
 def choose_carriers(model: HookedSudokuTransformer, sweep: PatchResult, pairs: Pairs) -> Components:
@@ -102,7 +102,7 @@ def confirm_carriers(
     rng: np.random.Generator,
 ) -> WrongToken:
     """Return how much of the mistake the components bring with them on fresh pairs."""
-    result = patch(model, pairs, [chosen, *((site,) for site in chosen)], metric=token_difference)
+    result = patch(model, pairs, [chosen, *((site,) for site in chosen)])
     gap, effects, puzzles = result.gap[0], result.effect[0], pairs.puzzles
     shares = [share_of_gap(each, gap, puzzles) for each in effects]
     random = _effects(model, pairs, random_sets(chosen, pool, rng)).mean(axis=1)

@@ -6,13 +6,13 @@ from typing import Literal, get_args
 import numpy as np
 from jaxtyping import Bool, Int
 
-from sudoku_interp.errors import InputError, check_choice, check_int
+from sudoku_interp.errors import InputError, check_choice
 from sudoku_interp.sudoku import rules
 from sudoku_interp.sudoku.geometry import COLUMN_OF, ROW_OF, SIZE
 from sudoku_interp.sudoku.puzzles import puzzle_keys
 from sudoku_interp.tasks.batch import AnyProblems, Problems
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
-from sudoku_interp.tasks.generate import MOST_PROBLEMS, Seed, make_rng
+from sudoku_interp.tasks.generate import Seed, how_many, make_rng
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.roles import lines_of, queried_cells
 
@@ -60,7 +60,8 @@ def make_counterfactuals(
     copying that answer scores 50% too.
     """
     check_choice("variable", variable, get_args(Variable))
-    n, rng = check_int("the number of pairs", n, 1, MOST_PROBLEMS), make_rng(seed)
+    n = how_many(n)
+    rng = make_rng(seed)
     sides = [Problems.of(problems), Problems.of(problems if donors is None else donors)]
     for side in sides:
         if side.format.rules.question != HIDDEN_SINGLE.rules.question or not side.format.lines:

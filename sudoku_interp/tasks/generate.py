@@ -32,7 +32,8 @@ class NoProblemsError(InputError):
     """A scope holds too few Hidden Singles to draw from."""
 
 
-def _how_many(n: int) -> int:
+def how_many(n: int) -> int:
+    """Return a number of problems as an int, if that many can be made."""
     if check_int("the number of problems", n, 1) > MOST_PROBLEMS:
         raise InputError(f"{n:,} problems would be made; the limit is {MOST_PROBLEMS:,}.")
     return int(n)
@@ -69,7 +70,9 @@ def hidden_singles(
     In a `strict` pair, the "yes" holds in the asked house alone, and the grid has equally many
     copies of the two digits. Checking another house or counting copies then scores 50%.
     """
-    n, scope, rng = _how_many(n), scope or Scope(), make_rng(seed)
+    n = how_many(n)
+    scope = scope or Scope()
+    rng = make_rng(seed)
     check_type("scope", scope, Scope, "A split has two: .trained and .held_out.")
     if scope.where:
         options: Any = {"pool": pool, "steps": steps, "clues": clues, "clumping": clumping}
@@ -223,7 +226,8 @@ def full_houses(
     clumping: float = 0,
 ) -> Problems:
     """Return Full Houses, half of them "yes". Every grid has one, so its clues give no hint."""
-    n, rng = _how_many(n), make_rng(seed)
+    n = how_many(n)
+    rng = make_rng(seed)
     rounds: list[Grids] = []
     while (total := sum(map(len, rounds))) < n:
         if len(rounds) > 200 and total < len(rounds):
@@ -257,13 +261,15 @@ def naked_singles(
     clues: tuple[int, int] = CLUES,
 ) -> Problems:
     """Return Naked Singles of `lines` lines on fresh grids."""
-    n, rng = _how_many(n), make_rng(seed)
+    n = how_many(n)
+    rng = make_rng(seed)
     return naked_singles_on(random_grids(n, rng, pool, clues), rng, lines, layout)
 
 
 def task_problems(task: str, n: int, *, seed: Seed = 0, pool: Pool = "test") -> Problems:
     """Return problems of a task that you have registered, on fresh grids."""
-    n, rng = _how_many(n), make_rng(seed)
+    n = how_many(n)
+    rng = make_rng(seed)
     if task in formats.TASKS.built_in:
         raise InputError(f"{task} problems come from {task}s(n), which balances their answers.")
     return problems_on(task, random_grids(n, rng, pool), rng)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from copy import copy
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,18 @@ from sudoku_interp.sudoku.geometry import N_CELLS, Grids
 from sudoku_interp.sudoku.puzzles import Puzzles, puzzle_ids, puzzle_keys, scrambled
 from sudoku_interp.tasks import roles
 from sudoku_interp.tasks.batch import AnyProblems, Problems
-from sudoku_interp.tasks.derived import derived
 from sudoku_interp.tasks.formats import LINE_ROLES, Format
 from sudoku_interp.tasks.roles import Line
 from sudoku_interp.tasks.vocabulary import MAX_TEXT, NO, YES
 
 Tokens = Int[np.ndarray, "n pos"]
+
+
+@cache
+def _counterparts(mine: tuple[str, ...], theirs: tuple[str, ...]) -> Int[np.ndarray, "pos"]:
+    """Return where each token of one text stands in another, or -1, given the roles of both."""
+    text = [N_CELLS + theirs.index(role) if role in theirs else -1 for role in mine]
+    return np.array([*range(N_CELLS), *text])
 
 
 class Pairs:
@@ -51,9 +58,6 @@ class Pairs:
             raise InputError("a direct answer has no lines to align with a stepwise problem's.")
         self.line = roles.lines_of(self.recipient, line)
         self.donor_line = roles.lines_of(self.donor, line if donor_line is None else donor_line)
-
-    def _arrays(self) -> list[np.ndarray]:
-        return [*self.donor._arrays(), *self.recipient._arrays(), self.line, self.donor_line]
 
     @staticmethod
     def from_tokens(
@@ -150,7 +154,7 @@ class Pairs:
     def reversed(self) -> Pairs:
         return Pairs(self.recipient, self.donor, self.donor_line, self.line)
 
-    @derived
+    @property
     def readout(self) -> Int[np.ndarray, "n"]:
         form = self.recipient.format
         return roles.text_positions(form, self.line, roles.readout_role(form))
@@ -165,23 +169,21 @@ class Pairs:
             raise InputError("all_lines needs donors with the same lines as their recipients.")
         return np.tile(every, (len(self), 1))
 
-    @derived
+    @property
     def source(self) -> Int[np.ndarray, "n pos"]:
         """For each recipient token, the position of its counterpart in the donor, or -1."""
-        mine, theirs = self.recipient.format, self.donor.format
-        text = [
-            N_CELLS + theirs.position(role) if role in theirs.roles else -1 for role in mine.roles
-        ]
-        source = np.tile([*range(N_CELLS), *text], (len(self), 1))
+        mine = self.recipient.format
+        theirs = self.donor.format
+        source = np.tile(_counterparts(mine.roles, theirs.roles), (len(self), 1))
         moved = np.flatnonzero(self.line != self.donor_line)
-        for role in LINE_ROLES if mine.lines else ():
+        for role in LINE_ROLES if mine.lines and len(moved) else ():
             source[moved[:, None], N_CELLS + mine.line_positions(role)] = -1
             source[moved, roles.text_positions(mine, self.line[moved], role)] = (
                 roles.text_positions(theirs, self.donor_line[moved], role)
             )
         return source if self._matchable is None else np.where(self._matchable, source, -1)
 
-    @derived
+    @property
     def _cell_roles(self) -> Int[np.ndarray, "n 36"]:
         if self._settled_roles is not None:
             return self._settled_roles
@@ -198,7 +200,8 @@ class Pairs:
         return bool((source == np.arange(source.shape[1])).all())
 
     def tokens_with(self, role: str) -> Bool[np.ndarray, "n pos"]:
-        return roles.role_mask(self.recipient.format, self.line, self._cell_roles, role)
+        cells = self._cell_roles if role in roles.CELL_ROLES else None
+        return roles.role_mask(self.recipient.format, self.line, cells, role)
 
     def where(self, role: str) -> Bool[np.ndarray, "n pos"]:
         """The recipient tokens with this role that have a counterpart."""
@@ -263,7 +266,6 @@ class TokenPairs(Pairs):
 
     donor: Any
     recipient: Any
-    readout: Any
 
     def __init__(
         self,
@@ -283,7 +285,8 @@ class TokenPairs(Pairs):
         read = [check_int("readout", at, N_CELLS, length - 1) for at in listed(readout)]
         if len(read) not in (1, n):
             raise InputError(f"give one readout, or one for each of {n} pairs; got {len(read)}.")
-        self.readout, self.line = np.resize(read, n), np.ones(n, dtype=int)
+        self._readout = np.resize(read, n)
+        self.line = np.ones(n, dtype=int)
         self._names = [*roles.PLACES, *(f"position{at}" for at in range(N_CELLS, length))]
         self._roles: dict[str, Any] = {
             **dict(zip(roles.GROUP_ROLES, np.s_[:, :N_CELLS, N_CELLS:], strict=True)),
@@ -313,6 +316,10 @@ class TokenPairs(Pairs):
         return self._format
 
     @property
+    def readout(self) -> Int[np.ndarray, "n"]:
+        return self._readout
+
+    @property
     def answers(self) -> Bool[np.ndarray, "n"]:
         raise InputError("pairs made from tokens have no solver's answers. Give problems instead.")
 
@@ -322,7 +329,7 @@ class TokenPairs(Pairs):
 
     def __getitem__(self, index: slice | np.ndarray) -> Pairs:
         some = copy(self)
-        for name in ("donor", "recipient", "readout", "line"):
+        for name in ("donor", "recipient", "_readout", "line"):
             setattr(some, name, getattr(self, name)[index])
         return some
 

@@ -55,7 +55,7 @@ def cell_roles(problems: Problems, lines: Lines) -> Int[np.ndarray, "n 36"]:
         copies,
         peers,
     ]
-    return np.select(fits, list(range(len(fits))), default=len(fits))
+    return np.argmax([*fits, np.ones_like(peers)], axis=0)
 
 
 def role_names(form: Format) -> tuple[str, ...]:
@@ -73,9 +73,9 @@ def text_positions(form: Format, lines: Lines, role: str) -> Int[np.ndarray, "n"
 
 
 def role_mask(
-    form: Format, lines: Lines, cells: Int[np.ndarray, "n 36"], role: str
+    form: Format, lines: Lines, cells: Int[np.ndarray, "n 36"] | None, role: str
 ) -> Bool[np.ndarray, "n pos"]:
-    """The tokens that have a role, given each cell's index into `CELL_ROLES`."""
+    """Return the tokens that have a role. A role of `CELL_ROLES` needs each cell's, as `cells`."""
     mask = np.zeros((len(lines), N_CELLS + len(form)), dtype=bool)
     if role in GROUP_ROLES:
         mask[:, :N_CELLS], mask[:, N_CELLS:] = role != "text", role != "cells"

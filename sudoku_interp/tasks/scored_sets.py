@@ -17,6 +17,7 @@ from sudoku_interp.sudoku.sampling import Pool
 from sudoku_interp.tasks import generate
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.conditions import STRICT_SETS, USUAL_SETS, Condition, as_own_naked_singles
+from sudoku_interp.tasks.formats import DIRECT_HIDDEN_SINGLE, HIDDEN_SINGLE
 from sudoku_interp.tasks.splits import Scope
 
 Sets = dict[str, Problems]
@@ -37,6 +38,11 @@ def usual_sets(condition: Condition, n: int, seed: int = 0, pool: Pool = "test")
         name: generate.hidden_singles(n, scope, seed=(seed, i), pool=pool, steps=condition.stepwise)
         for i, (name, scope) in enumerate(_sides(condition, USUAL_SETS).items())
     }
+    return sets | _other_tasks(condition, n, seed, pool)
+
+
+def _other_tasks(condition: Condition, n: int, seed: int, pool: Pool) -> Sets:
+    sets = {}
     if condition.has_subtasks:
         sets["full_house"] = generate.full_houses(
             n, seed=(seed, 2), pool=pool, wrong_digit_share=condition.wrong_digit_share
@@ -53,11 +59,15 @@ def generated_sets(
     condition: Condition, n: int, seed: int = 0, pool: Pool = "test", strict: bool = False
 ) -> Sets:
     """Return strict Hidden Singles and then `usual_sets`, less their Hidden Singles if `strict`."""
-    usual, found = usual_sets(condition, n, seed, pool), {}
-    for i, (name, scope) in enumerate(_sides(condition, STRICT_SETS).items()):
-        if pairs := _strict_pairs(n, scope, (seed, i), pool):
-            found[name] = replace(pairs, format=usual[USUAL_SETS[i]].format)
-    return _joined(found, usual, strict)
+    check_int("the seed", seed, 0)
+    form = HIDDEN_SINGLE if condition.stepwise else DIRECT_HIDDEN_SINGLE
+    found = {
+        name: replace(pairs, format=form)
+        for i, (name, scope) in enumerate(_sides(condition, STRICT_SETS).items())
+        if (pairs := _strict_pairs(generate.how_many(n), scope, (seed, i), pool))
+    }
+    others = (_other_tasks if strict else usual_sets)(condition, n, seed, pool)
+    return _joined(found, others, strict)
 
 
 @lru_cache(maxsize=8)
