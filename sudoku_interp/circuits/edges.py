@@ -13,7 +13,7 @@ from sudoku_interp.circuits.edge_graph import EdgeGraph
 from sudoku_interp.circuits.edge_result import EdgeResult, faithfulness
 from sudoku_interp.circuits.edge_runner import EdgeRun
 from sudoku_interp.engine import statistics
-from sudoku_interp.engine.metrics import Metric, apply_metric, metric_name
+from sudoku_interp.engine.metrics import Metric, Scorer, metric_name
 from sudoku_interp.engine.runner import ReadLogits, as_numpy, in_batches
 from sudoku_interp.errors import InputError, check_choice, check_int, check_type, listed
 from sudoku_interp.methods.cross_task_patching import naked_twins
@@ -82,7 +82,7 @@ class _Comparison:
         return EdgeGraph(self.model.cfg.n_layers, self.model.cfg.n_heads, tuple(roles))
 
     def _score(self, run: EdgeRun, logits: ReadLogits) -> Float[Tensor, "batch"]:
-        return apply_metric(self.metric, logits[None], run.run.logits, run.run.pairs)[0]
+        return Scorer(self.metric)(logits[None], run.run)[0]
 
     def _paired(self, values: Float[Tensor, "n row"]) -> Float[np.ndarray, "row n"]:
         found = as_numpy(values).T

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from sudoku_interp.circuits.path_result import PathResult
 from sudoku_interp.engine.edits import Edit
-from sudoku_interp.engine.measure import Score, by_metric
-from sudoku_interp.engine.metrics import Metric, metric_name
+from sudoku_interp.engine.measure import Score
+from sudoku_interp.engine.metrics import Metric, Scorer, metric_name
 from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import Site, hook_name, make_sites
 from sudoku_interp.errors import InputError, check_choice, check_int, check_type, listed
@@ -144,7 +144,7 @@ def _sweep(
         raise InputError("there is no path: a receiver must lie in a later layer than its sender.")
 
     def work(at: slice) -> list[Tensor]:
-        paths, score = _Paths(model, pairs[at], edges, all_lines), by_metric(metric)
+        paths, score = _Paths(model, pairs[at], edges, all_lines), Scorer(metric)
         plain = score(torch.stack([paths.run.logits, paths.donor_logits]), paths.run)
         effects = paths.estimated(score, steps) if steps else paths.exact(score)
         return [torch.stack([*plain, *(effects[edge] for edge in edges)], dim=1)]

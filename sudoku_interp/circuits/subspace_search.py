@@ -15,8 +15,8 @@ from transformer_lens.tools.analysis.interchange import (
 )
 
 from sudoku_interp.circuits.subspace_result import SubspaceResult
-from sudoku_interp.engine.measure import by_metric, measure
-from sudoku_interp.engine.metrics import logit_difference
+from sudoku_interp.engine.measure import measure
+from sudoku_interp.engine.metrics import Scorer, logit_difference
 from sudoku_interp.engine.resuming import Resumable
 from sudoku_interp.engine.runner import as_numpy, in_batches
 from sudoku_interp.engine.sites import Site, vector_width
@@ -77,7 +77,7 @@ def _correct(
     model: HookedSudokuTransformer, test: Counterfactuals, sites: list[Site]
 ) -> Bool[np.ndarray, "patch n"]:
     """Return whether each patch gives the new answer, and last whether no patch does."""
-    differences = measure(model, test.pairs, [(site,) for site in sites], by_metric(None))
+    differences = measure(model, test.pairs, [(site,) for site in sites], Scorer(None))
     return (np.roll(differences, -1, axis=0) < 0) == test.answers
 
 

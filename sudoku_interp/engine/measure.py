@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any
+from typing import overload
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from sudoku_interp.engine.edits import position_first
 from sudoku_interp.engine.interventions import Intervention, Scene
-from sudoku_interp.engine.metrics import Metric, apply_metric
-from sudoku_interp.engine.runner import Run, as_numpy, in_batches
-from sudoku_interp.engine.sites import Site
+from sudoku_interp.engine.metrics import Metric, Scorer
+from sudoku_interp.engine.runner import Run, as_numpy, in_runs
+from sudoku_interp.engine.sites import KEY_KINDS, Site
 from sudoku_interp.errors import InputError, check_type, listed
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.measuring import check_model
@@ -45,10 +45,6 @@ def as_groups(sweep: Item | Sweep) -> list[Group]:
     return groups
 
 
-def by_metric(metric: Metric | None) -> Score:
-    return lambda logits, run: apply_metric(metric, logits, run.logits, run.pairs)
-
-
 def measure(
     model: HookedSudokuTransformer,
     pairs: Pairs,
@@ -76,10 +72,7 @@ def measure(
     # A user's values and functions are laid out over whole sequences.
     whole = any(item._sees_every_token for item in scene.interventions)
 
-    def work(at: slice) -> list[Tensor]:
-        hooks, some = {site.hook for site in patched}, None if read is None else read[at]
-        own_ids = ids if ids is None or len(ids) == 1 else ids[at]
-        run = Run(model, pairs[at], hooks, read=some, whole=whole, ids=own_ids)
+    def work(run: Run, at: slice) -> list[Tensor]:
         patches, donors = run.patches(patched) if patched or with_donors else ({}, run.logits)
         variants = [
             [
@@ -95,7 +88,8 @@ def measure(
             broken.append(logits.isnan().flatten(2).any(dim=2))
         return [torch.cat(found).transpose(0, 1) for found in (scores, broken)]
 
-    scores, broken = in_batches(model, len(pairs), work)
+    hooks = {site.hook for site in patched}
+    scores, broken = in_runs(model, pairs, work, hooks, read=read, whole=whole, ids=ids)
     if len(rows := broken.any(dim=0).nonzero()):
         index = int(rows[0]) - 1 - with_donors
         under = f"under {', '.join(map(str, groups[index]))}" if index >= 0 else "as it is"
@@ -117,41 +111,69 @@ def run(
     takes the logits there and those problems, and returns one number for each. For twins, the
     result is the blocked one's value minus the free one's. Of pairs, the recipients are run.
     """
-    subjects, group = Subjects.of(problems, line), tuple(listed(interventions))
+    subjects = Subjects.of(problems, line)
+    group = tuple(listed(interventions))
     for item in group:
         check_type("each intervention", item, Intervention, "For a site, try Zero(site) or patch.")
-
-    def score(logits: Tensor, run: Run) -> Tensor:
-        about: Any = run.pairs if isinstance(problems, Pairs) else run.pairs.recipient
-        return apply_metric(metric, logits, run.logits, about)
-
+    score = Scorer(metric, of_problems=not isinstance(problems, Pairs))
     return subjects.paired(measure(model, subjects.pairs, [group] if group else [], score)[-1])
 
 
+@overload
 def activations(
     model: HookedSudokuTransformer,
     problems: AnyProblems | Twins | Pairs,
     site: Site,
     *,
     line: Line | None = None,
-) -> Float[Tensor, "problem ..."]:
+) -> Float[Tensor, "problem ..."]: ...
+
+
+@overload
+def activations(
+    model: HookedSudokuTransformer,
+    problems: AnyProblems | Twins | Pairs,
+    site: Sequence[Site],
+    *,
+    line: Line | None = None,
+) -> dict[Site, Float[Tensor, "problem ..."]]: ...
+
+
+def activations(
+    model: HookedSudokuTransformer,
+    problems: AnyProblems | Twins | Pairs,
+    site: Site | Sequence[Site],
+    *,
+    line: Line | None = None,
+) -> Float[Tensor, "problem ..."] | dict[Site, Float[Tensor, "problem ..."]]:
     """Return a site's activation in each problem, on the model's device.
 
-    The shape is [problem, ...] if the role is one token in every problem. Otherwise it is
-    [problem, token, ...], with NaN where a problem has fewer tokens than the rest. One head, neuron
-    or direction has no axis of its own, and a subspace gives its coordinates. Twins give all the
-    blocked problems, and then the free ones.
+    A list of sites gives a dict by site, from one pass. The shape is [problem, ...] if the role is
+    one token in every problem. Otherwise it is [problem, token, ...], with NaN where a problem has
+    fewer tokens than the rest. One head, neuron or direction has no axis of its own, and a subspace
+    gives its coordinates. Twins give all the blocked problems, and then the free ones.
     """
     pairs = Subjects.of(problems, line).pairs
     check_model(model)
-    check_type("site", site, Site)
-    site.check(model)
-    pairs.check_role(site.role, needs_donor=False)
+    if not (sites := listed(site)):
+        raise InputError("activations needs at least one site.")
+    for each in sites:
+        check_type("site", each, Site)
+        each.check(model)
+    last = pairs.readouts()
+    for role in sorted({each.role for each in sites}):
+        pairs.check_role(role, needs_donor=False)
+        last = np.maximum(last, pairs.tokens_with(role).nonzero()[1].max())
     scene = Scene(model, pairs)
 
-    def work(at: slice) -> list[Tensor]:
-        run = Run(model, pairs[at], whole=True)
-        value = position_first(site.kind, run.quickly((), [site.hook])[1][site.hook])
-        return [scene.gather(site, run.where(site.role), value)]
+    def work(run: Run, at: slice) -> list[Tensor]:
+        cache = run.quickly((), {each.hook for each in sites})[1]
+        return [
+            scene.gather(each, run.where(each.role), position_first(each.kind, cache[each.hook]))
+            for each in sites
+        ]
 
-    return in_batches(model, len(pairs), work)[0].to(model.device)
+    # A pattern has a column for every token. Any other site needs no token after its own.
+    whole = any(each.kind in KEY_KINDS for each in sites)
+    found = [x.to(model.device) for x in in_runs(model, pairs, work, read=last, whole=whole)]
+    return found[0] if isinstance(site, Site) else dict(zip(sites, found, strict=True))

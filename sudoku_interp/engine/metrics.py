@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from sudoku_interp.engine.runner import ReadLogits, Run
 from sudoku_interp.errors import InputError, check_type
 from sudoku_interp.model.devices import send
 from sudoku_interp.tasks.pairs import Pairs
@@ -58,16 +59,16 @@ def _difference(
 
 
 def default_metric(
-    logits: Float[Tensor, "*lead batch read d_vocab"], about: Any
+    logits: Float[Tensor, "*lead batch read d_vocab"], pairs: Pairs
 ) -> Float[Tensor, "*lead batch read"]:
     """Return no minus yes, or the token difference for pairs that differ in their next token."""
-    if isinstance(about, Pairs) and about.differ_next:
-        return _difference(logits, *_next_on_both_sides(about, logits))
+    if pairs.differ_next:
+        return _difference(logits, *_next_on_both_sides(pairs, logits))
     return logit_difference(logits)
 
 
-def metric_name(metric: Metric | None, pairs: Pairs, of_twins: bool = False) -> str:
-    if metric is token_difference or (metric is None and pairs.differ_next):
+def metric_name(metric: Metric | None, pairs: Pairs | None = None, of_twins: bool = False) -> str:
+    if metric is token_difference or (metric is None and pairs and pairs.differ_next):
         return "token difference" + ", blocked minus free" * of_twins
     if metric is None:
         return "twin difference" if of_twins else "logit difference"
@@ -75,23 +76,38 @@ def metric_name(metric: Metric | None, pairs: Pairs, of_twins: bool = False) -> 
     return f"{name}, blocked minus free" if of_twins else name
 
 
-def apply_metric(
-    metric: Metric | None,
-    logits: Float[Tensor, "variant batch read d_vocab"],
-    unpatched: Float[Tensor, "batch read d_vocab"],
-    about: Any,
-) -> Float[Tensor, "variant batch"]:
-    """Return the metric for each variant. The default one is averaged over the read-outs."""
-    if metric is None:
-        return default_metric(logits, about).mean(dim=-1)
-    if not callable(metric):
-        raise InputError(f"a metric must be a function of (logits, pairs), not {metric!r}.")
-    wanted = "unpatched" in inspect.signature(metric).parameters
+class Scorer:
+    """Score the logits of some variants of a run. The default metric is a mean over the read-outs.
 
-    def on(at: slice, variant: Tensor) -> Tensor:
-        more = {"unpatched": unpatched[at].squeeze(1)} if wanted else {}
-        some = variant[at].squeeze(1)
-        value = metric(some, about if at == slice(None) else about[at], **more)
+    A user's metric is given the run's pairs, or with `of_problems` only their recipients.
+    """
+
+    def __init__(self, metric: Metric | None, of_problems: bool = False) -> None:
+        if metric is not None and not callable(metric):
+            raise InputError(f"a metric must be a function of (logits, pairs), not {metric!r}.")
+        self.metric = metric
+        self.of_problems = of_problems
+        self._wants_unpatched = metric and "unpatched" in inspect.signature(metric).parameters
+        self._is_checked = metric is token_difference
+
+    def __call__(
+        self, logits: Float[Tensor, "variant batch read d_vocab"], run: Run
+    ) -> Float[Tensor, "variant batch"]:
+        if self.metric is None:
+            return default_metric(logits, run.pairs).mean(dim=-1)
+        values = torch.stack([self._on_rows(variant, run, slice(None)) for variant in logits])
+        if not self._is_checked:
+            self._require_own_rows(logits[-1], values[-1], run)
+            # Equal values, or those of an unedited run, can hide that rows depend on each other.
+            self._is_checked = len(values[-1].unique()) > 1 and not logits[-1].equal(run.logits)
+        return values
+
+    def _on_rows(self, logits: ReadLogits, run: Run, at: slice) -> Float[Tensor, "batch"]:
+        assert self.metric is not None
+        about: Any = run.pairs.recipient if self.of_problems else run.pairs
+        more = {"unpatched": run.logits[at].squeeze(1)} if self._wants_unpatched else {}
+        some = logits[at].squeeze(1)
+        value = self.metric(some, about if at == slice(None) else about[at], **more)
         if not isinstance(value, Tensor) or value.shape != (len(some),):
             found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
             raise InputError(
@@ -100,14 +116,12 @@ def apply_metric(
             )
         return value
 
-    values = torch.stack([on(slice(None), variant) for variant in logits])
-    if metric is not token_difference:
-        alone = torch.cat([on(at, logits[-1]) for at in (slice(1), slice(-1, None))])
+    def _require_own_rows(self, logits: ReadLogits, values: Tensor, run: Run) -> None:
+        alone = torch.cat([self._on_rows(logits, run, at) for at in (slice(1), slice(-1, None))])
         tolerance = max(1e-4, 4 * torch.finfo(logits.dtype).eps)
-        together = values[-1, [0, -1]].double()
+        together = values[[0, -1]].double()
         if not torch.allclose(alone.double(), together, tolerance, tolerance, equal_nan=True):
             raise InputError(
                 "this metric's value for a problem depends on the others in its batch, so a result "
                 "would depend on the batches. Compute each from its own row alone."
             )
-    return values

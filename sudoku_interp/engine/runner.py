@@ -4,7 +4,7 @@ It owns the batches, the memory budget, the device, the modes, and the choice be
 plain passes. A method says only what to change and what to measure.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import groupby
@@ -216,29 +216,54 @@ class Run:
         value = self.rotate(value) if rotated else value
         return value[torch.arange(len(value), device=value.device), send(positions, value.device)]
 
+    def from_donors(self, sites: Iterable[Site]) -> tuple[dict[str, Tensor], ReadLogits]:
+        """Return the donors' activations at the recipients' positions, and the donors' logits.
+
+        Both mean something only where a donor has the token. Any attention scores must be kept.
+        """
+        kinds = {site.hook: site.kind for site in sites}
+        source = self.pairs.source[:, : self.length]
+        read = np.take_along_axis(source, self.read, axis=1).clip(min=0)
+        read = np.hstack([read, np.full((len(read), 1), source.max())])
+        theirs = Run(self.model, self.pairs.reversed(), read=read, lends_to=self.pairs.grids)
+        logits, cache = theirs.quickly((), kinds)
+        index = send(source, self.model.device)
+        values = {hook: self._aligned(kinds[hook], hook, cache.pop(hook), index) for hook in kinds}
+        return values, theirs.from_columns(logits)[:, :-1]
+
+    def _aligned(
+        self, kind: str, hook: str, donor: Tensor, source: Int[Tensor, "batch pos"]
+    ) -> Tensor:
+        each = torch.arange(len(source), device=source.device)[:, None]
+        safe = source.clamp(min=0)
+        value = position_first(kind, donor)[each, safe]
+        if kind not in KEY_KINDS:
+            return value
+        value = value.take_along_dim(safe[:, None, None], dim=3)
+        shared = (source >= 0)[:, None, None]
+        if kind == "attn_scores":
+            return torch.where(shared, value, position_first(kind, self.cache[hook]))
+        value = value * shared
+        return value / value.sum(dim=3, keepdim=True).clamp(min=torch.finfo(value.dtype).tiny)
+
     def patches(self, sites: Iterable[Site]) -> tuple[dict[Site, Edit], ReadLogits]:
         """Return edits that give each site its donor's activation, and the donors' logits.
 
-        The sites' hooks must be kept. A donor's logits mean something only where it has the token.
+        The sites' hooks must be kept.
         """
-        sites, source = set(sites), self.pairs.source[:, : self.length]
-        kinds, donors = {site.hook: site.kind for site in sites}, self.pairs.reversed()
-        read = np.take_along_axis(source, self.read, axis=1).clip(min=0)
-        last = np.full((len(read), 1), source.max())
-        theirs = Run(self.model, donors, read=np.hstack([read, last]), lends_to=self.pairs.grids)
-        logits, cache = theirs.quickly((), kinds)
-        index, values, differs = send(source, self.model.device), {}, {}
-        for hook, kind in kinds.items():
+        sites = set(sites)
+        values, logits = self.from_donors(sites)
+        differs = {}
+        for hook, kind in {site.hook: site.kind for site in sites}.items():
             own = position_first(kind, self.cache[hook])
-            values[hook] = _aligned(kind, cache.pop(hook), index, own)
             differs[hook] = (values[hook] != own).flatten(2).any(dim=2).cpu().numpy()
-        shared = source >= 0
+        shared = self.pairs.source[:, : self.length] >= 0
         masks = {role: self.where(role) & shared for role in {site.role for site in sites}}
         edits = {
             s: Edit(s, masks[s.role], s.carried(values[s.hook]), differs[s.hook], keys=shared)
             for s in sites
         }
-        return edits, theirs.from_columns(logits)[:, :-1]
+        return edits, logits
 
     def rerun(
         self, variants: Sequence[Variant]
@@ -267,14 +292,23 @@ class Run:
             yield self.from_columns(logits.unflatten(1, (count, -1)).transpose(0, 1))
 
 
-def _aligned(kind: str, donor: Tensor, source: Int[Tensor, "batch pos"], own: Tensor) -> Tensor:
-    """Return the donor's values, laid out at the recipient's positions."""
-    each, safe = torch.arange(len(source), device=source.device)[:, None], source.clamp(min=0)
-    value = position_first(kind, donor)[each, safe]
-    if kind not in KEY_KINDS:
-        return value
-    value, shared = value.take_along_dim(safe[:, None, None], dim=3), (source >= 0)[:, None, None]
-    if kind == "attn_scores":
-        return torch.where(shared, value, own)
-    value = value * shared
-    return value / value.sum(dim=3, keepdim=True).clamp(min=torch.finfo(value.dtype).tiny)
+def in_runs(
+    model: HookedSudokuTransformer,
+    pairs: Pairs,
+    work: Callable[[Run, slice], Sequence[Tensor]],
+    keep: Collection[str] = (),
+    *,
+    read: Int[np.ndarray, "n read"] | None = None,
+    whole: bool = False,
+    ids: PositionIds | None = None,
+    cost: int = 1,
+    summed: bool = False,
+) -> list[Tensor]:
+    """Call `work` with the `Run` of each batch of pairs and its place, as `in_batches` does."""
+
+    def on_batch(at: slice) -> Sequence[Tensor]:
+        own_read = None if read is None else read[at]
+        own_ids = ids if ids is None or len(ids) == 1 else ids[at]
+        return work(Run(model, pairs[at], keep, read=own_read, whole=whole, ids=own_ids), at)
+
+    return in_batches(model, len(pairs), on_batch, cost=cost, summed=summed)

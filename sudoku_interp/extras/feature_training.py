@@ -11,7 +11,8 @@ from torch import Tensor
 
 from sudoku_interp.engine.edits import position_first
 from sudoku_interp.engine.interventions import Replace
-from sudoku_interp.engine.measure import by_metric, measure
+from sudoku_interp.engine.measure import measure
+from sudoku_interp.engine.metrics import Scorer
 from sudoku_interp.engine.runner import Run, in_batches
 from sudoku_interp.engine.sites import Site, vector_width
 from sudoku_interp.errors import InputError, check_int, check_type
@@ -162,7 +163,7 @@ def train_features(
         for weights in found
     )
     versions = trained.reconstruct(), untrained.reconstruct(), Replace(site, centre)
-    differences = measure(model, pairs, [(each,) for each in versions], by_metric(None))
+    differences = measure(model, pairs, [(each,) for each in versions], Scorer(None))
 
     def use(x: Vectors) -> tuple[Tensor, ...]:
         active = trained.encode(x)

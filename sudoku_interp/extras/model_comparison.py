@@ -14,7 +14,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from sudoku_interp.engine.interventions import Mean
-from sudoku_interp.engine.measure import by_metric, measure
+from sudoku_interp.engine.measure import measure
+from sudoku_interp.engine.metrics import Scorer
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import hook_name, make_sites
@@ -192,7 +193,7 @@ def compare_models(
         by_task = [np.stack([task.get(role, absent) for role in roles], axis=-1) for task in side]
         attention.append(np.concatenate(by_task, axis=1)[matched])
         ablations = [(Mean(site),) for site in sites]
-        found = [measure(each, both_twins(own), ablations, by_metric(None)) for own in sets]
+        found = [measure(each, both_twins(own), ablations, Scorer(None)) for own in sets]
         values = blocked_minus_free(np.array(found))
         effects.append((values[:, :1] - values[:, 1:]).mean(axis=(0, 2))[matched])
         differences.append(

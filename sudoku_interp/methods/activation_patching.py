@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from sudoku_interp.engine.measure import Group, Item, Sweep, as_groups, by_metric, measure, site_of
-from sudoku_interp.engine.metrics import Metric, metric_name
+from sudoku_interp.engine.measure import Group, Item, Sweep, as_groups, measure, site_of
+from sudoku_interp.engine.metrics import Metric, Scorer, metric_name
 from sudoku_interp.engine.reuse import once
 from sudoku_interp.engine.sites import Site, make_sites
 from sudoku_interp.errors import InputError, check_type
@@ -66,7 +66,7 @@ def patch(
     """
     groups = _groups(model, pairs, sites)
     read = pairs.readouts(all_lines)
-    values = measure(model, pairs, groups, by_metric(metric), read=read, with_donors=True)
+    values = measure(model, pairs, groups, Scorer(metric), read=read, with_donors=True)
     recipient, donor, patched = values[None, 0], values[None, 1], values[None, 2:]
     return PatchResult(
         directions=["donor into recipient"],
@@ -116,11 +116,11 @@ def patch_twins(
     """
     pairs = twin_pairs(donor, recipient)
     groups = _groups(model, pairs, sites)
-    values = measure(model, pairs, groups, by_metric(metric), with_donors=True)
+    values = measure(model, pairs, groups, Scorer(metric), with_donors=True)
     values = values.reshape(-1, 2, 2, len(donor))
     matched = values[:, 0, 0] - values[:, 1, 1]
     own_donors = pairs._with_own_kind(Problems.of([recipient.blocked, recipient.free] * 2))
-    unchanged = measure(model, own_donors, groups, by_metric(metric))[1:]
+    unchanged = measure(model, own_donors, groups, Scorer(metric))[1:]
     leakage = _follows_donor(values[2:] - unchanged.reshape(-1, 2, 2, len(donor)))
     return PatchResult(
         directions=[direction],
@@ -140,5 +140,5 @@ def twin_difference(
 ) -> Float[np.ndarray, "n"]:
     """Return no minus yes at the read-out, or `metric`, with the blocker minus without it."""
     pairs = both_twins(twins)
-    values = partial(measure, model, pairs, [], by_metric(metric))
+    values = partial(measure, model, pairs, [], Scorer(metric))
     return blocked_minus_free(once(model, pairs, ("twins", id(metric)), values)[0])

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from sudoku_interp.engine.edits import Edit
 from sudoku_interp.engine.interventions import Intervention, Scene
-from sudoku_interp.engine.measure import Sweep, as_groups, by_metric, measure
-from sudoku_interp.engine.metrics import Metric, metric_name
+from sudoku_interp.engine.measure import Sweep, as_groups, measure
+from sudoku_interp.engine.metrics import Metric, Scorer, metric_name
 from sudoku_interp.engine.runner import Run
 from sudoku_interp.engine.sites import KEY_KINDS, Site, make_sites
 from sudoku_interp.errors import InputError, check_choice, check_type, listed
@@ -85,7 +85,7 @@ def knocked_out(
     for role in asking:
         _require_an_effect(model, pairs, role, to, force)
     knockouts = [tuple(Knockout(site, to, force) for site in group) for group in groups]
-    return blocked_minus_free(measure(model, pairs, knockouts, by_metric(metric)))
+    return blocked_minus_free(measure(model, pairs, knockouts, Scorer(metric)))
 
 
 def _sweep(

@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sudoku_interp.engine import statistics
-from sudoku_interp.engine.measure import by_metric, measure
+from sudoku_interp.engine.measure import measure
+from sudoku_interp.engine.metrics import Scorer
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError, check_int, listed
@@ -79,7 +80,7 @@ def in_context(
         ids = ids[:, (order - _OPENING).clip(min=0).tolist()]
     pairs = Pairs.from_tokens(tokens, tokens, both.readout.tolist(), {"opening": opening.tolist()})
     masks = tuple(Knockout(Site("attn_scores", n), "opening") for n in range(model.cfg.n_layers))
-    values = measure(model, pairs, [masks] * (words == "masked"), by_metric(None), ids=ids)
+    values = measure(model, pairs, [masks] * (words == "masked"), Scorer(None), ids=ids)
     return blocked_minus_free(values[-1])
 
 
