@@ -4,7 +4,7 @@ It owns the batches, the memory budget, the device, the modes, and the choice be
 plain passes. A method says only what to change and what to measure.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import groupby
@@ -30,10 +30,10 @@ from sudoku_interp.model.block import Rotation
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import needs_plain_passes, what_is_changed
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import changing, measuring
+from sudoku_interp.model.hooks import changing
+from sudoku_interp.model.measuring import measuring
 from sudoku_interp.model.memory import PACK_VARIANTS, pack_tokens, pair_batches
 from sudoku_interp.model.network import PositionIds
-from sudoku_interp.model.positions import SortedRandomLabels
 from sudoku_interp.model.quick_pass import Start, quick_pass
 from sudoku_interp.model.record import require_seen
 from sudoku_interp.sudoku.geometry import N_CELLS, Grids
@@ -102,7 +102,7 @@ class Run:
         self.tokens = send(model._checked_ids(tokens)[:, : self.length], model.device)
         #: The positions that any problem reads.
         self.columns, self._words = np.unique(self.read), tokens[:, : self.length]
-        if ids is None and isinstance(model.positions, SortedRandomLabels):
+        if ids is None and model.positions.draws_ids:
             grids = pairs.grids if lends_to is None else lends_to
             labelled = send(np.hstack([grids, tokens[:, N_CELLS:]]), model.device)
             ids = model.drawn_ids(labelled, len(pairs.format) if pairs.format else None)
@@ -183,7 +183,7 @@ class Run:
 
     @cached_property
     def packs(self) -> bool:
-        """Whether passes may be packed and fused, since the model's code is our own."""
+        """Whether passes may be packed, since the model's code is our own."""
         return not needs_plain_passes(self.model)
 
     @cached_property
@@ -206,7 +206,7 @@ class Run:
     @cached_property
     def rotate(self) -> Rotation:
         """Turns queries or keys, as their hooks hold them, into what attention compares."""
-        return self.model.rotation(self.ids)
+        return self.model.rotary_positions(self.ids)
 
     def at(
         self, hook: str, positions: Int[np.ndarray, "batch"], rotated: bool = False
@@ -216,29 +216,54 @@ class Run:
         value = self.rotate(value) if rotated else value
         return value[torch.arange(len(value), device=value.device), send(positions, value.device)]
 
+    def from_donors(self, sites: Iterable[Site]) -> tuple[dict[str, Tensor], ReadLogits]:
+        """Return the donors' activations at the recipients' positions, and the donors' logits.
+
+        Both mean something only where a donor has the token. Any attention scores must be kept.
+        """
+        kinds = {site.hook: site.kind for site in sites}
+        source = self.pairs.source[:, : self.length]
+        read = np.take_along_axis(source, self.read, axis=1).clip(min=0)
+        read = np.hstack([read, np.full((len(read), 1), source.max())])
+        theirs = Run(self.model, self.pairs.reversed(), read=read, lends_to=self.pairs.grids)
+        logits, cache = theirs.quickly((), kinds)
+        index = send(source, self.model.device)
+        values = {hook: self._aligned(kinds[hook], hook, cache.pop(hook), index) for hook in kinds}
+        return values, theirs.from_columns(logits)[:, :-1]
+
+    def _aligned(
+        self, kind: str, hook: str, donor: Tensor, source: Int[Tensor, "batch pos"]
+    ) -> Tensor:
+        each = torch.arange(len(source), device=source.device)[:, None]
+        safe = source.clamp(min=0)
+        value = position_first(kind, donor)[each, safe]
+        if kind not in KEY_KINDS:
+            return value
+        value = value.take_along_dim(safe[:, None, None], dim=3)
+        shared = (source >= 0)[:, None, None]
+        if kind == "attn_scores":
+            return torch.where(shared, value, position_first(kind, self.cache[hook]))
+        value = value * shared
+        return value / value.sum(dim=3, keepdim=True).clamp(min=torch.finfo(value.dtype).tiny)
+
     def patches(self, sites: Iterable[Site]) -> tuple[dict[Site, Edit], ReadLogits]:
         """Return edits that give each site its donor's activation, and the donors' logits.
 
-        The sites' hooks must be kept. A donor's logits mean something only where it has the token.
+        The sites' hooks must be kept.
         """
-        sites, source = set(sites), self.pairs.source[:, : self.length]
-        kinds, donors = {site.hook: site.kind for site in sites}, self.pairs.reversed()
-        read = np.take_along_axis(source, self.read, axis=1).clip(min=0)
-        last = np.full((len(read), 1), source.max())
-        theirs = Run(self.model, donors, read=np.hstack([read, last]), lends_to=self.pairs.grids)
-        logits, cache = theirs.quickly((), kinds)
-        index, values, differs = send(source, self.model.device), {}, {}
-        for hook, kind in kinds.items():
+        sites = set(sites)
+        values, logits = self.from_donors(sites)
+        differs = {}
+        for hook, kind in {site.hook: site.kind for site in sites}.items():
             own = position_first(kind, self.cache[hook])
-            values[hook] = _aligned(kind, cache.pop(hook), index, own)
             differs[hook] = (values[hook] != own).flatten(2).any(dim=2).cpu().numpy()
-        shared = source >= 0
+        shared = self.pairs.source[:, : self.length] >= 0
         masks = {role: self.where(role) & shared for role in {site.role for site in sites}}
         edits = {
             s: Edit(s, masks[s.role], s.carried(values[s.hook]), differs[s.hook], keys=shared)
             for s in sites
         }
-        return edits, theirs.from_columns(logits)[:, :-1]
+        return edits, logits
 
     def rerun(
         self, variants: Sequence[Variant]
@@ -263,20 +288,27 @@ class Run:
                 pack = Pack(model, self.cache, bias, self.ids, variants[at], some)
                 changed = (pack.rows, some.queries[-1][:, is_read])
                 rows, tokens = (send(np.flatnonzero(flags), model.device) for flags in changed)
-                logits[rows[:, None], tokens] = model.unembed(
-                    model.ln_final(pack.run(), fused=True)
-                )
+                logits[rows[:, None], tokens] = model.read_out(pack.run())
             yield self.from_columns(logits.unflatten(1, (count, -1)).transpose(0, 1))
 
 
-def _aligned(kind: str, donor: Tensor, source: Int[Tensor, "batch pos"], own: Tensor) -> Tensor:
-    """Return the donor's values, laid out at the recipient's positions."""
-    each, safe = torch.arange(len(source), device=source.device)[:, None], source.clamp(min=0)
-    value = position_first(kind, donor)[each, safe]
-    if kind not in KEY_KINDS:
-        return value
-    value, shared = value.take_along_dim(safe[:, None, None], dim=3), (source >= 0)[:, None, None]
-    if kind == "attn_scores":
-        return torch.where(shared, value, own)
-    value = value * shared
-    return value / value.sum(dim=3, keepdim=True).clamp(min=torch.finfo(value.dtype).tiny)
+def in_runs(
+    model: HookedSudokuTransformer,
+    pairs: Pairs,
+    work: Callable[[Run, slice], Sequence[Tensor]],
+    keep: Collection[str] = (),
+    *,
+    read: Int[np.ndarray, "n read"] | None = None,
+    whole: bool = False,
+    ids: PositionIds | None = None,
+    cost: int = 1,
+    summed: bool = False,
+) -> list[Tensor]:
+    """Call `work` with the `Run` of each batch of pairs and its place, as `in_batches` does."""
+
+    def on_batch(at: slice) -> Sequence[Tensor]:
+        own_read = None if read is None else read[at]
+        own_ids = ids if ids is None or len(ids) == 1 else ids[at]
+        return work(Run(model, pairs[at], keep, read=own_read, whole=whole, ids=own_ids), at)
+
+    return in_batches(model, len(pairs), on_batch, cost=cost, summed=summed)

@@ -17,7 +17,7 @@ from sudoku_interp.engine.runner import Run, in_batches
 from sudoku_interp.errors import InputError, check_choice
 from sudoku_interp.methods.logit_lens import at_each_point, stream_points
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import N_CELLS, SIZE
 from sudoku_interp.sudoku.puzzles import require_fresh
@@ -25,8 +25,8 @@ from sudoku_interp.tasks import roles
 from sudoku_interp.tasks.batch import AnyProblems, Problems
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
 from sudoku_interp.tasks.generate import Seed, make_rng
+from sudoku_interp.tasks.problems_or_twins import Subjects
 from sudoku_interp.tasks.roles import Lines
-from sudoku_interp.tasks.subjects import Subjects
 from sudoku_interp.tasks.twins import Twins
 
 TARGETS = ("candidate", "blocked")

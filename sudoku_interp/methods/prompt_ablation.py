@@ -11,20 +11,21 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sudoku_interp.engine import statistics
-from sudoku_interp.engine.measure import by_metric, measure
+from sudoku_interp.engine.measure import measure
+from sudoku_interp.engine.metrics import Scorer
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError, check_int, listed
 from sudoku_interp.methods.attention_knockout import Knockout
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import check_model
+from sudoku_interp.model.measuring import check_model
 from sudoku_interp.model.record import held_out_digits, require_seen
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS, SIZE
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
 from sudoku_interp.tasks.pairs import Pairs
-from sudoku_interp.tasks.subjects import blocked_minus_free, both_twins
+from sudoku_interp.tasks.problems_or_twins import blocked_minus_free, both_twins
 from sudoku_interp.tasks.twins import Twins, check_twins
 from sudoku_interp.tasks.vocabulary import PAD, word_id
 
@@ -79,7 +80,7 @@ def in_context(
         ids = ids[:, (order - _OPENING).clip(min=0).tolist()]
     pairs = Pairs.from_tokens(tokens, tokens, both.readout.tolist(), {"opening": opening.tolist()})
     masks = tuple(Knockout(Site("attn_scores", n), "opening") for n in range(model.cfg.n_layers))
-    values = measure(model, pairs, [masks] * (words == "masked"), by_metric(None), ids=ids)
+    values = measure(model, pairs, [masks] * (words == "masked"), Scorer(None), ids=ids)
     return blocked_minus_free(values[-1])
 
 
