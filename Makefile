@@ -71,8 +71,8 @@ $(VENV)/.extras: $(READY)
 	touch $@
 
 # torch goes in first and alone, so that pip takes the pinned build before anything asks for a newer one.
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml models/pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
-	$(BIN)/pip install --quiet -c constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet -c constraints.txt --editable ".[dev]" --editable models
 	touch $@

@@ -15,6 +15,7 @@ DOCUMENTED, NUMBERS, WEIGHTS = (
 #: The defaults that were corrected since.
 NEW_DEFAULTS = {
     "Condition": {"alibi_scale": None, "question_supplied": None},
+    "RECIPES[paper]": {"empty_cell_odds": 1.0},
     "Pairs.tokens": {"new_words": None},
 }
 

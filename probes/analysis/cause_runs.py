@@ -33,7 +33,7 @@ STAGES = (70, 80, 90)
 
 
 def held_out(table: pd.DataFrame, condition: str) -> "pd.Series[float]":
-    return Measure(condition, column="whole_sequence").by_seed(table)
+    return Measure(condition, "usual_held_out", "whole_sequence").by_seed(table)
 
 
 def predictions(table: pd.DataFrame) -> pd.DataFrame:
@@ -122,20 +122,20 @@ def draw_curves(curves: dict[int, pd.DataFrame], final: "pd.Series[float]") -> F
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("study", "predictions"):
+    for name in ("stand-in", "predictions"):
         default = ROOT / "results" / name
         parser.add_argument(f"--{name}", type=Path, default=default, help="a sweep's folder")
     parser.add_argument("--out", type=Path, default=ROOT / "results/cause-summary")
     args = parser.parse_args()
-    folders = args.study, args.predictions
+    folders = args.stand_in, args.predictions
     for folder in folders:
         if not (folder / "table.csv").is_file():
             parser.error(f"{folder} has no table.csv; run its file in probes/sweeps/ first")
     table = pd.concat([pd.read_csv(folder / "table.csv") for folder in folders])
     final = held_out(table, BASE)
-    curves = {seed: curve for seed, curve in read_curves(args.study).items() if seed in final}
+    curves = {seed: curve for seed, curve in read_curves(args.stand_in).items() if seed in final}
     if not curves:
-        parser.error(f"{args.study} has no finished run of {BASE}")
+        parser.error(f"{args.stand_in} has no finished run of {BASE}")
     args.out.mkdir(parents=True, exist_ok=True)
     draw_predictions(table).savefig(args.out / "predictions.png", dpi=100)
     draw_curves(curves, final).savefig(args.out / "onsets.png", dpi=100)

@@ -2,7 +2,8 @@
 
 Seeds are the sample: an interval is Student's for one group, and Welch's for a difference. A claim
 holds if its whole 95% interval is on its side of its bound, and fails if it is all on the other.
-One that would be unclear does not reproduce if the interval excludes the paper's own figure.
+One that would be unclear does not reproduce if the interval excludes the paper's own figure. With
+a single seed on either side there is no interval, and the verdict only says whether it agrees.
 """
 
 from collections.abc import Iterator
@@ -12,8 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import stats
-
-from sudoku_interp.tasks.conditions import STRICT_SETS
 
 #: A fall of this many points is a failure, and a smaller gain is no help.
 MATERIAL = 15.0
@@ -26,7 +25,7 @@ _WITH_ANOTHER_SIZE = {"unclear": "does not reproduce", "holds": "holds, at anoth
 @dataclass(frozen=True)
 class Measure:
     condition: str
-    set: str = "usual_held_out"
+    set: str = "held_out"
     column: str = "final_answer"
 
     def by_seed(self, table: pd.DataFrame) -> "pd.Series[float]":
@@ -35,24 +34,12 @@ class Measure:
         return 100 * table[chosen & (table["part"] == "all")].set_index("seed")[self.column]
 
     @property
-    def on_strict_problems(self) -> "Measure":
-        return replace(self, set=self.set.removeprefix("usual_"))
+    def on_usual_problems(self) -> "Measure":
+        return replace(self, set=f"usual_{self.set}")
 
     @property
     def of_whole_sequences(self) -> "Measure":
         return replace(self, column="whole_sequence")
-
-
-def with_strict_scores(study: pd.DataFrame, strict: pd.DataFrame) -> pd.DataFrame:
-    """Return the study's table plus these strict scores, for its runs that have none of their own.
-
-    `strict` is the table of a sweep that runs `evaluate` on strict problems.
-    """
-    run = ["condition", "recipe", "seed"]
-    has_own = study["set"].isin(STRICT_SETS).groupby([study[key] for key in run]).any()
-    lacking = has_own[~has_own].index.to_frame(index=False)
-    rows = strict[strict["set"].isin(STRICT_SETS)].merge(lacking, on=run)
-    return pd.concat([study, rows], ignore_index=True)
 
 
 def mean_interval(values: Any) -> tuple[float, float, float]:
@@ -93,10 +80,10 @@ class Claim(NamedTuple):
 
 def _comparisons() -> Iterator[Claim]:
     def fall(text: str, condition: str) -> Claim:
-        sides = Measure(condition, "usual_within"), Measure(condition)
+        sides = Measure(condition, "within"), Measure(condition)
         return Claim(text, "near 100 against near 50", 50, *sides, MATERIAL)
 
-    stepwise, direct = (Measure(name, "usual_within") for name in ("all-stepwise", "all-direct"))
+    stepwise, direct = (Measure(name, "within") for name in ("all-stepwise", "all-direct"))
     yield Claim("Stepwise beats direct", "99.9 against 87.8", 99.9 - 87.8, stepwise, direct)
     for split in ("rows", "columns", "digits"):
         yield fall(f"Hidden Single alone does not generalise to {split}", f"{split}-hs-only")
@@ -133,6 +120,8 @@ def _outcome(
     """Return the columns of one interval and its verdict. `size` is the paper's own figure."""
     value, low, high = found
     said = verdict(low, high, bound, above)
+    if np.isnan(low) and not np.isnan(value):
+        said = "one seed agrees" if (value > bound) == above else "one seed disagrees"
     if size is not None and (size < low or size > high):
         said = _WITH_ANOTHER_SIZE.get(said, said)
     numbers = {"value": value, "low": low, "high": high}
@@ -143,8 +132,8 @@ def _outcome(
 def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
     """A row for each claim. Mistakes count in the models that lose a material share of replies.
 
-    A comparison is of final answers. The `strict_` columns repeat it on strict problems, for the
-    runs that were scored on them, and the `whole_` columns repeat it for whole sequences.
+    A comparison is of final answers to strict problems. The `usual_` columns repeat it on the usual
+    problems, and the `whole_` columns repeat it for whole sequences.
     """
     rows: list[dict[str, Any]] = []
 
@@ -175,8 +164,8 @@ def judge(table: pd.DataFrame, mistakes: pd.DataFrame) -> pd.DataFrame:
     for claim, paper, size, first, second, bound, above in _comparisons():
         sides = [first.by_seed(table), second.by_seed(table)]
         add(claim, paper, sides, _gap(table, first, second), bound, above, size)
-        strict = _gap(table, first.on_strict_problems, second.on_strict_problems)
-        rows[-1] |= _outcome(strict, bound, above, size, prefix="strict_")
+        usual = _gap(table, first.on_usual_problems, second.on_usual_problems)
+        rows[-1] |= _outcome(usual, bound, above, size, prefix="usual_")
         # The paper gives its figures for final answers, so whole sequences are not held to them.
         whole = _gap(table, first.of_whole_sequences, second.of_whole_sequences)
         rows[-1] |= _outcome(whole, bound, above, prefix="whole_")

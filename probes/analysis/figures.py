@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from claims import Measure, judge, with_strict_scores
+from claims import Measure, judge
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -28,10 +28,10 @@ REGIMES = {
 POSITIONS = {"unpadded": "absolute", "padded": "padded", "alibi": "ALiBi", "srl": "random labels"}
 #: The held-out accuracies that the paper's text gives as numbers.
 PAPER = {
-    Measure("digits-padded"): 94.4,
-    Measure("digits-padded").of_whole_sequences: 91.7,
-    Measure("digits-alibi"): 95.5,
-    Measure("digits-srl"): 92.3,
+    ("digits-padded", "final_answer"): 94.4,
+    ("digits-padded", "whole_sequence"): 91.7,
+    ("digits-alibi", "final_answer"): 95.5,
+    ("digits-srl", "final_answer"): 92.3,
 }
 #: A run below this whole-sequence accuracy within distribution is drawn hollow.
 NEAR_PERFECT = 99.0
@@ -48,7 +48,7 @@ def dots(axes: Axes, table: pd.DataFrame, measure: Measure, x: float, colour: st
     spread = np.linspace(-0.08, 0.08, len(values) + 2)[1:-1]
     axes.scatter(x + spread, values, 16, faces, edgecolors=colour, zorder=3)
     axes.hlines(values.mean(), x - 0.11, x + 0.11, colour, lw=2.5)
-    if paper := PAPER.get(measure):
+    if paper := PAPER.get((measure.condition, measure.column)):
         axes.scatter(x + 0.22, paper, 50, style.INK, marker="<")
 
 
@@ -126,20 +126,13 @@ def main() -> None:
         "--study", type=Path, default=ROOT / "results/study", help="a sweep's folder"
     )
     parser.add_argument("--mistakes", type=Path, default=ROOT / "results/mistakes", help="likewise")
-    parser.add_argument(
-        "--strict",
-        type=Path,
-        default=ROOT / "results/strict",
-        help="a sweep's folder, with strict scores for the runs that have none of their own",
-    )
     parser.add_argument("--out", type=Path, default=ROOT / "results/reproduction")
     args = parser.parse_args()
-    folders = args.study, args.mistakes, args.strict
+    folders = args.study, args.mistakes
     for folder in folders:
         if not (folder / "table.csv").is_file():
             parser.error(f"{folder} has no table.csv; run its file in probes/sweeps/ first")
-    study, mistakes, strict = (pd.read_csv(folder / "table.csv") for folder in folders)
-    table = with_strict_scores(study, strict)
+    table, mistakes = (pd.read_csv(folder / "table.csv") for folder in folders)
     args.out.mkdir(parents=True, exist_ok=True)
     for number, figure in enumerate((figure_1(table), figure_2(), figure_3(table)), 1):
         if number == 1 and not table["condition"].str.endswith(tuple(REGIMES)).any():

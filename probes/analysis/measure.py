@@ -5,11 +5,9 @@ import json
 import os
 import platform
 import shutil
-import statistics
 import subprocess
 import sys
 import time
-from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,8 +17,6 @@ import torch
 
 import sudoku_interp as si
 from sudoku_interp.storage.files import flat_json
-from sudoku_interp.training.settings import Settings, best_precision
-from sudoku_interp.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "results"
@@ -54,62 +50,20 @@ def data() -> None:
     write("data.json", {**content, **audits})
 
 
-def updates() -> None:
-    """Processor seconds for one update of each fast recipe, taking turns on one thread."""
-    torch.set_num_threads(1)
-    cpu, condition = torch.device("cpu"), si.CONDITIONS["digits-unpadded"]
-    trainers = {
-        name: Trainer(Settings(condition, recipe, 100, best_precision(cpu)), cpu)
-        for name, recipe in si.RECIPES.items()
-        if name.startswith("fast-")
-    }
-    times: dict[str, list[float]] = {name: [] for name in trainers}
-    for _ in range(25):
-        for name, trainer in trainers.items():
-            start = time.process_time()
-            trainer.update()
-            times[name].append(time.process_time() - start)
-    seconds = {name: round(statistics.median(each), 3) for name, each in times.items()}
-    write("updates.json", {**hardware(), "precision": best_precision(cpu), "seconds": seconds})
-
-
-def pilots() -> None:
-    """A row for each trial, with the fields in which its recipe differs from `fast-1`."""
-    base, rows = json.loads(json.dumps(asdict(si.RECIPES["fast-1"]))), []
-    for path in sorted((RESULTS / "pilots").glob("*.json")):
-        trial = json.loads(path.read_text())
-        recipe, scores = trial["recipe"], trial.get("scores", {})
-        changed = {k: v for k, v in recipe.items() if k != "name" and v != base.get(k)}
-        rows.append(
-            {
-                "recipe": recipe["name"],
-                **{
-                    key: trial[key]
-                    for key in ("condition", "seed", "finished", "updates", "seconds")
-                },
-                "precision": trial.get("precision", "float32"),
-                **{
-                    key: scores.get(key, {}).get("whole_sequence") for key in ("within", "held_out")
-                },
-                "settings": " ".join(f"{key}={value}" for key, value in changed.items()),
-            }
-        )
-    pd.DataFrame(rows).to_csv(RESULTS / "pilots.csv", index=False)
-
-
-def on_puzzles(paths: dict[str, Path], puzzles: Path) -> pd.DataFrame:
+def on_puzzles(paths: dict[str, Path], puzzles: Path, n: int = 2000) -> pd.DataFrame:
     grids, frames = si.read_grids(puzzles), []
     for name, path in paths.items():
         model = si.HookedSudokuTransformer.from_pretrained(path, device="cpu")
-        frame = si.evaluate(model, grids).to_frame()
+        frame = si.evaluate(model, grids, n=n).to_frame()
         frame.insert(0, "model", name)
         frames.append(frame[~frame["part"].str.startswith("digit")])
     return pd.concat(frames)
 
 
 def solo(puzzles: Path) -> None:
-    paths = {f"{each.recipe}/{each.path.stem}": each.path for each in si.shipped_models()}
-    on_puzzles(paths, puzzles).to_csv(RESULTS / "solo.csv", index=False, float_format="%.4f")
+    newest = [each for each in si.shipped_models() if each.recipe == si.RECIPES["fast"].name]
+    paths = {f"{each.recipe}/{each.path.stem}": each.path for each in newest}
+    on_puzzles(paths, puzzles, 400).to_csv(RESULTS / "solo.csv", index=False, float_format="%.4f")
 
 
 def repaired(puzzles: Path) -> None:
@@ -160,13 +114,11 @@ def localise(puzzles: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "part", choices=["data", "updates", "pilots", "solo", "repaired", "localise"]
-    )
+    parser.add_argument("part", choices=["data", "solo", "repaired", "localise"])
     parser.add_argument("--puzzles", type=Path, help="the Solo puzzles, for the last three parts")
     args = parser.parse_args()
-    if args.part in ("data", "updates", "pilots"):
-        {"data": data, "updates": updates, "pilots": pilots}[args.part]()
+    if args.part == "data":
+        data()
     elif args.puzzles is None:
         parser.error(f"{args.part} needs --puzzles")
     else:

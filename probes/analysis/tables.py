@@ -1,4 +1,4 @@
-"""Rewrite the tables of claims and of conditions in docs/results.md from the study's results."""
+"""Rewrite the tables of seeds, of claims and of the stand-in in docs/results.md from the study's results."""
 
 import argparse
 import re
@@ -7,18 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from claims import Measure, with_strict_scores
+from claims import Measure
 
 from sudoku_interp import CONDITIONS
 
 ROOT = Path(__file__).parent.parent
 CLAIMS = (
     *("claim", "the paper", "here", "seeds", "measured", "needs", "verdict"),
-    *("strict problems", "whole sequences"),
+    *("usual problems", "whole sequences"),
 )
-MEANS = (
-    *("condition", "seeds", "final answers", "whole sequences"),
-    *("seeds with strict scores", "their final answers", "on strict problems"),
+SEEDS = (
+    "condition",
+    "final answers by seed",
+    "mean",
+    "whole sequences",
+    "within distribution",
+    "updates",
+)
+STAND_IN = ("condition", "`fast-2`", "`fast-3`")
+#: The conditions in which both recipes have models that transfer, or are meant to.
+COMPARED = (
+    *("digits-unpadded", "digits-padded", "digits-alibi", "digits-srl"),
+    *("rows-curriculum", "columns-simultaneous", "columns-curriculum"),
 )
 Row = tuple[str, ...]
 
@@ -33,7 +43,7 @@ def claim_rows(claims: pd.DataFrame) -> Iterator[Row]:
     for row in claims.to_dict("records"):
         measured = with_interval(row["value"], row["low"], row["high"])
         sides = (str(row[key]) for key in ("claim", "paper", "ours", "seeds"))
-        repeats = (_repeat(row, name) for name in ("strict", "whole"))
+        repeats = (_repeat(row, name) for name in ("usual", "whole"))
         yield *sides, measured, row["needs"], row["verdict"], *repeats
 
 
@@ -42,22 +52,30 @@ def _repeat(row: dict[Hashable, Any], name: str) -> str:
     return measured and f"{measured}, {row[f'{name}_verdict']}"
 
 
-def mean_rows(table: pd.DataFrame) -> Iterator[Row]:
-    """Yield each condition's held-out means, or those within distribution if it has none."""
+def seed_rows(table: pd.DataFrame) -> Iterator[Row]:
+    """Yield each condition's strict held-out scores, or those within if it holds nothing out."""
     for name in filter(set(table["condition"]).__contains__, CONDITIONS):
-        measure = Measure(
-            name, "usual_held_out" if CONDITIONS[name].split.held_out else "usual_within"
+        measure = Measure(name, "held_out" if CONDITIONS[name].split.held_out else "within")
+        final = measure.by_seed(table).sort_index()
+        whole = measure.of_whole_sequences.by_seed(table)
+        within = Measure(name, "usual_within", "whole_sequence").by_seed(table)
+        updates = table["updates"][table["condition"] == name]
+        extremes = dict.fromkeys([updates.min(), updates.max()])
+        yield (
+            f"`{name}`",
+            ", ".join(f"{score:.1f}" for score in final),
+            f"{final.mean():.1f}",
+            f"{whole.mean():.1f}",
+            f"{within.min():.1f}",
+            " to ".join(f"{count:,}" for count in extremes),
         )
-        final, whole, strict = (
-            each.by_seed(table)
-            for each in (measure, measure.of_whole_sequences, measure.on_strict_problems)
-        )
-        usual = str(len(final)), _mean(final), _mean(whole)
-        yield f"`{name}`", *usual, str(len(strict)), _mean(final[strict.index]), _mean(strict)
 
 
-def _mean(scores: "pd.Series[float]") -> str:
-    return f"{scores.mean():.1f}" if len(scores) else ""
+def stand_in_rows(stand_in: pd.DataFrame, table: pd.DataFrame) -> Iterator[Row]:
+    """Yield held-out final answers on the usual problems, which every run of both has."""
+    for name in COMPARED:
+        scores = [Measure(name).on_usual_problems.by_seed(each) for each in (stand_in, table)]
+        yield f"`{name}`", *(f"{each.mean():.1f} ({len(each)})" for each in scores)
 
 
 def line(row: Row) -> str:
@@ -73,20 +91,20 @@ def with_rows(page: str, header: Row, rows: Iterator[Row]) -> str:
     return page[: found.start()] + top + "".join(map(line, rows)) + page[found.end() :]
 
 
-def updated(page: str, claims: pd.DataFrame, table: pd.DataFrame) -> str:
-    return with_rows(with_rows(page, CLAIMS, claim_rows(claims)), MEANS, mean_rows(table))
+def updated(page: str, results: Path) -> str:
+    table, stand_in = (pd.read_csv(results / name / "table.csv") for name in ("study", "stand-in"))
+    page = with_rows(page, SEEDS, seed_rows(table))
+    page = with_rows(page, CLAIMS, claim_rows(pd.read_csv(results / "reproduction/claims.csv")))
+    return with_rows(page, STAND_IN, stand_in_rows(stand_in, table))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--page", type=Path, default=ROOT.parent / "docs/results.md")
-    parser.add_argument("--claims", type=Path, default=ROOT / "results/reproduction/claims.csv")
-    parser.add_argument("--table", type=Path, default=ROOT / "results/study/table.csv")
-    parser.add_argument("--strict", type=Path, default=ROOT / "results/strict/table.csv")
+    parser.add_argument("--results", type=Path, default=ROOT / "results")
     args = parser.parse_args()
     try:
-        table = with_strict_scores(pd.read_csv(args.table), pd.read_csv(args.strict))
-        page = updated(args.page.read_text(), pd.read_csv(args.claims), table)
+        page = updated(args.page.read_text(), args.results)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     args.page.write_text(page)

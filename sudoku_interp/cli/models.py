@@ -11,6 +11,7 @@ def models(json: shared.Json = False, plugin: shared.Plugin = None) -> None:
             "name": model.provenance.condition.name,
             "seed": model.provenance.seed,
             "recipe": model.recipe,
+            "installed": model.is_installed,
             "updates": model.provenance.updates,
             "scores": model.provenance.scores,
         }
@@ -28,6 +29,7 @@ def models(json: shared.Json = False, plugin: shared.Plugin = None) -> None:
             "by held-out digit",
             "usual within",
             "usual held out",
+            "installed",
         ]
     ]
     for model in shipped_models():
@@ -38,14 +40,15 @@ def models(json: shared.Json = False, plugin: shared.Plugin = None) -> None:
             f"{digit}: {_share(scores, f'held_out/digit {digit}', 'final_answer'):>6}"
             for digit in record.condition.split.held_out_digits
         )
-        rows.append(
-            [record.condition.name, str(record.seed), model.recipe, *strict, digits, *usual]
-        )
+        labels = [record.condition.name, str(record.seed), model.recipe]
+        rows.append([*labels, *strict, digits, *usual, "yes" if model.is_installed else "no"])
     shared.print_table(rows)
     print(
         "\nThe first three scores are final answers to strict Hidden Singles, where chance is 50%."
         "\nThe last two are whole sequences on the usual ones, most of which a shortcut can answer."
     )
+    if not all(model.is_installed for model in shipped_models()):
+        print("To install the rest, run `pip install ./models` in a clone of the project.")
     return None
 
 

@@ -1,8 +1,6 @@
 """A model's weights with the record of where they came from."""
 
-import json
 from dataclasses import asdict, dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +9,12 @@ import numpy as np
 from sudoku_interp.errors import InputError, printable
 from sudoku_interp.registry import MissingPluginError
 from sudoku_interp.storage.files import PathLike, read_arrays, write_arrays
+from sudoku_interp.storage.model_index import index_entry
 from sudoku_interp.tasks.conditions import Condition
 from sudoku_interp.tasks.experience import Experience
 
 #: The checkpoint inside a run folder.
 MODEL_FILE = "model.safetensors"
-#: A shipped file never changes, since sweeps know a model by its hash. So where its header lacks
-#: some of the scores, all of them are kept here.
-LATER_SCORES = Path(__file__).parent / "models" / "scores.json"
 
 
 @dataclass(frozen=True)
@@ -58,27 +54,22 @@ class Checkpoint:
         write_arrays(path, "checkpoint", header, self.weights)
 
 
-@cache
-def _later_scores() -> dict[str, Any]:
-    return dict(json.loads(LATER_SCORES.read_text("utf-8")))
-
-
-def _provenance(stored: dict[str, Any], path: Path) -> Provenance:
+def provenance_from(stored: dict[str, Any]) -> Provenance:
     read: dict[str, Any] = {"condition": Condition.from_dict(stored["condition"])}
     if "experience" not in stored:
         read["experience"] = Experience.of(read["condition"])
     elif stored["experience"]:
         read["experience"] = Experience.from_dict(stored["experience"])
-    if path.resolve().parent.parent == LATER_SCORES.resolve().parent:
-        read["scores"] = _later_scores().get(f"{path.parent.name}/{path.stem}", stored["scores"])
     return Provenance(**(stored | read))
 
 
 def read_checkpoint(path: PathLike, *, header_only: bool = False) -> Checkpoint:
     header, weights = read_arrays(path, "checkpoint", header_only=header_only)
     try:
-        provenance = header["provenance"] and _provenance(header["provenance"], Path(path))
-        return Checkpoint(dict(header["config"]), provenance, weights)
+        # A shipped file never changes, since sweeps know a model by its hash. So the index has
+        # the scores that an older file's header lacks.
+        record = index_entry(Path(path)) or header["provenance"]
+        return Checkpoint(dict(header["config"]), record and provenance_from(record), weights)
     except MissingPluginError as error:
         raise MissingPluginError(f"{path} needs a plug-in: {error}") from None
     except (KeyError, TypeError, ValueError) as error:

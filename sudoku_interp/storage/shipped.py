@@ -1,4 +1,4 @@
-"""The models inside the package. Their own headers are the index."""
+"""Find a model by its name: a shipped model or snapshot, a run folder or a file."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -6,35 +6,56 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sudoku_interp.errors import InputError, check_int, unknown
-from sudoku_interp.storage.checkpoints import MODEL_FILE, Provenance, read_checkpoint
+from sudoku_interp.storage.checkpoints import (
+    MODEL_FILE,
+    Provenance,
+    provenance_from,
+    read_checkpoint,
+)
 from sudoku_interp.storage.files import PathLike
+from sudoku_interp.storage.model_index import model_folders, model_index
 from sudoku_interp.tasks.conditions import CONDITIONS
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FOLDER = Path(__file__).parent / "models"
 SNAPSHOTS = Path(__file__).parent / "snapshots"
 
 
 @dataclass(frozen=True)
 class Shipped:
-    path: Path
     provenance: Provenance
 
     @property
     def recipe(self) -> str:
         return str(self.provenance.recipe["name"])
 
+    @property
+    def is_installed(self) -> bool:
+        return bool(self._files())
+
+    @property
+    def path(self) -> Path:
+        """The checkpoint's file. Most are in the data package `sudoku-interp-models`."""
+        if not (found := self._files()):
+            raise InputError(
+                f"{self.provenance} ({self.recipe}) is in the data package sudoku-interp-models, "
+                "which is not installed or is out of date. In a clone of the project, run: "
+                "pip install ./models"
+            )
+        return found[0]
+
+    def _files(self) -> list[Path]:
+        name = f"{self.provenance.condition.name}-seed{self.provenance.seed}.safetensors"
+        return [
+            path for folder in model_folders() if (path := folder / self.recipe / name).exists()
+        ]
+
 
 @cache
 def shipped_models() -> tuple[Shipped, ...]:
-    """Return the path and the training record of every model that comes with the package."""
-    found = [
-        Shipped(path, provenance)
-        for path in FOLDER.glob("*/*.safetensors")
-        if (provenance := read_checkpoint(path, header_only=True).provenance)
-    ]
+    """Return the training record and the path of every model that the project ships."""
+    found = [Shipped(provenance_from(record)) for record in model_index().values()]
     return tuple(
         sorted(found, key=lambda m: (m.recipe, m.provenance.condition.name, m.provenance.seed))
     )
@@ -93,10 +114,9 @@ def find_shipped(name: str, recipe: str | None = None) -> list[Shipped]:
     named = [model for model in shipped_models() if model.provenance.condition.name == name]
     matching = [m for m in named if recipe in (m.recipe, m.recipe.rpartition("-")[0])]
     if not matching:
-        shipped = sorted({f"{m.provenance.condition.name} ({m.recipe})" for m in shipped_models()})
         raise InputError(
             f"no {name} model with the {recipe!r} recipe is shipped. "
-            f"Shipped: {', '.join(shipped)}. "
+            "`sudoku-interp models` lists those that are, and "
             f"`sudoku-interp train {name} --out DIR` trains one."
         )
     newest = max(matching, key=lambda model: (len(model.recipe), model.recipe)).recipe
@@ -115,7 +135,7 @@ def locate(model: PathLike, seed: int | None = None, recipe: str | None = None) 
     """The checkpoint file for a shipped name, a run folder or a file."""
     if isinstance(model, str) and model in CONDITIONS:
         try:
-            seeds = {m.provenance.seed or 0: m.path for m in find_shipped(model, recipe)}
+            seeds = {m.provenance.seed or 0: m for m in find_shipped(model, recipe)}
         except InputError:
             if not Path(model).exists():
                 raise
@@ -124,7 +144,7 @@ def locate(model: PathLike, seed: int | None = None, recipe: str | None = None) 
                 refuse_two_meanings(model, Path(model))
             if (seed or 0) not in seeds:
                 raise InputError(f"{model} is shipped with seeds {sorted(seeds)}, not {seed!r}.")
-            return seeds[seed or 0]
+            return seeds[seed or 0].path
     path = Path(model).expanduser()
     if not path.exists():
         if isinstance(model, str) and path.name == model and not path.suffix:
@@ -136,6 +156,15 @@ def locate(model: PathLike, seed: int | None = None, recipe: str | None = None) 
     if path.is_dir() and not (path / MODEL_FILE).exists():
         raise InputError(f"{path} holds no {MODEL_FILE}: it is not a run that has saved a model.")
     return path / MODEL_FILE if path.is_dir() else path
+
+
+def starting_recipe(name: PathLike, recipe: str) -> str | None:
+    """Return the recipe whose shipped model a run starts from, or None for the usual one.
+
+    That is the run's own recipe if it has a model of this name, since their sizes must match.
+    """
+    shipped = {(m.provenance.condition.name, m.recipe) for m in shipped_models()}
+    return recipe if (name, recipe) in shipped else None
 
 
 def most_failing(name: str, recipe: str | None = None) -> Shipped:

@@ -20,7 +20,13 @@ from sudoku_interp.errors import InputError, check_choice, check_float, check_in
 from sudoku_interp.registry import load_plugin
 from sudoku_interp.storage.checkpoints import read_checkpoint
 from sudoku_interp.storage.files import PathLike
-from sudoku_interp.storage.shipped import find_shipped, locate, refuse_two_meanings, shipped_models
+from sudoku_interp.storage.shipped import (
+    find_shipped,
+    locate,
+    refuse_two_meanings,
+    shipped_models,
+    starting_recipe,
+)
 from sudoku_interp.sudoku.files import read_grids
 from sudoku_interp.sweeps import code
 from sudoku_interp.sweeps.job import MODEL_INPUT, PUZZLES_INPUT, Job
@@ -210,9 +216,9 @@ class SweepFile:
             spec = _text("start", block["start"])
             if spec in CONDITIONS:
                 refuse_two_meanings(spec, self.resolve(spec))
-            inputs[MODEL_INPUT] = (
-                locate(spec, 0) if spec in CONDITIONS else locate(self.resolve(spec))
-            )
+                inputs[MODEL_INPUT] = locate(spec, 0, starting_recipe(spec, base.name))
+            else:
+                inputs[MODEL_INPUT] = locate(self.resolve(spec))
             more["start"] = _hash(inputs[MODEL_INPUT])[:12]
         axes = _listed(block, "seeds", [0]), _listed(block, "conditions"), _grid(block)
         _check_size(math.prod(map(len, axes)))

@@ -235,7 +235,7 @@ FAST_3 = replace(
 
 RECIPES = Registry(
     "recipe",
-    {"fast": FAST_2, "fast-1": FAST_1, "fast-2": FAST_2, "fast-3": FAST_3, "paper": PAPER},
+    {"fast": FAST_3, "fast-1": FAST_1, "fast-2": FAST_2, "fast-3": FAST_3, "paper": PAPER},
 )
 
 

@@ -60,7 +60,7 @@ def train(
     if earlier and recipe in (earlier.recipe.name, earlier.recipe.name.rpartition("-")[0]):
         recipe = earlier.recipe
     precision = precision or (earlier.precision if earlier else best_precision(target))
-    first = None if start is None else starting_model(start)
+    first = None if start is None else starting_model(start, get_recipe(recipe).name)
     digest = first._digest()[:12] if first else earlier.start if earlier else None
     wanted = Settings(
         get_condition(condition),

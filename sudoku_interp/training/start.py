@@ -1,6 +1,7 @@
 """Beginning a run from another model's weights."""
 
 import os
+from pathlib import Path
 
 import torch
 
@@ -9,6 +10,7 @@ from sudoku_interp.model.fast_paths import require_unchanged
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.record import condition_of
 from sudoku_interp.storage.files import PathLike
+from sudoku_interp.storage.shipped import refuse_two_meanings, starting_recipe
 from sudoku_interp.tasks.vocabulary import D_VOCAB, word_id
 
 _SIZES = ("d_model", "n_heads", "d_head", "d_mlp", "n_layers", "norm", "final_norm")
@@ -16,9 +18,16 @@ _SIZES = ("d_model", "n_heads", "d_head", "d_mlp", "n_layers", "norm", "final_no
 _WORD_AXES = {"embed.W_E": 0, "unembed.W_U": 1, "unembed.b_U": 0}
 
 
-def starting_model(start: HookedSudokuTransformer | PathLike) -> HookedSudokuTransformer:
+def starting_model(
+    start: HookedSudokuTransformer | PathLike, recipe: str
+) -> HookedSudokuTransformer:
+    """Return the model that a run of the recipe with this name begins from."""
     if isinstance(start, str | os.PathLike):
-        start = HookedSudokuTransformer.from_pretrained(start, device="cpu", fold_ln=False)
+        if own := starting_recipe(start, recipe):
+            refuse_two_meanings(str(start), Path(start))
+        start = HookedSudokuTransformer.from_pretrained(
+            start, recipe=own, device="cpu", fold_ln=False
+        )
     # The run can call nothing held out without knowing what this model has seen.
     condition_of(start)
     require_unchanged(start, "training from a model's weights")

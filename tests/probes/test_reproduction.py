@@ -4,7 +4,7 @@ import sys
 import figures
 import pandas as pd
 import pytest
-from claims import Measure, difference_interval, judge, with_strict_scores
+from claims import difference_interval, judge
 from conftest import ROOT
 
 import sudoku_interp as si
@@ -20,12 +20,13 @@ MISTAKES = pd.DataFrame(
 )
 
 
-def made_up(held_out, seeds=5, prefix="usual_"):
+def made_up(held_out, seeds=5):
     return pd.DataFrame(
         {"condition": name, "recipe": "fast-2", "seed": seed, "set": prefix + kind, "part": "all"}
         | dict.fromkeys(["final_answer", "whole_sequence"], value - 0.004 * seed)
         for name in si.CONDITIONS
         for seed in range(seeds)
+        for prefix in ("", "usual_")
         for kind, value in (("within", 1), ("held_out", held_out.get(name, 0.5)))
     )
 
@@ -41,12 +42,19 @@ def test_a_verdict_follows_the_runs():
     assert verdicts["Hidden Single alone does not generalise to digits"] == "holds"
     assert verdicts["Errors fall only on empty cells"] == "holds"
     assert verdicts["The last line agrees with the steps"] == "does not hold"
-    assert set(judge(made_up({}, seeds=1), MISTAKES[:1])["verdict"]) == {"too few runs"}
+
+
+def test_a_single_seed_only_agrees_or_disagrees():
+    table = made_up({"digits-padded": 0.944, "digits-alibi": 0.2}, seeds=1)
+    verdicts = judge(table, MISTAKES[:1]).set_index("claim")["verdict"]
+    assert verdicts["Padding helps"] == "one seed agrees"
+    assert verdicts["ALiBi helps"] == "one seed disagrees"
+    assert verdicts.str.startswith("one seed").all()
 
 
 def test_whole_sequences_get_a_verdict_of_their_own():
     table = made_up({"digits-padded": 0.9})
-    padded = (table["condition"] == "digits-padded") & (table["set"] == "usual_held_out")
+    padded = (table["condition"] == "digits-padded") & (table["set"] == "held_out")
     table.loc[padded, "whole_sequence"] -= 0.6
     claims = judge(table, MISTAKES).set_index("claim")
     shown = ["value", "verdict", "whole_value", "whole_verdict"]
@@ -55,26 +63,13 @@ def test_whole_sequences_get_a_verdict_of_their_own():
     assert pd.isna(claims.loc["Errors fall only on empty cells", "whole_verdict"])
 
 
-def test_strict_problems_get_a_verdict_from_the_seeds_that_have_such_scores():
-    strict = made_up({"digits-padded": 0.944, "digits-alibi": 0.7}, seeds=3, prefix="")
-    strict = strict.query("condition != 'digits-srl' or seed == 0")
-    claims = judge(with_strict_scores(made_up({}), strict), MISTAKES).set_index("claim")
-    shown = claims[["value", "strict_value", "strict_verdict"]]
-    assert list(shown.loc["Padding helps"]) == [0, 44.4, "holds"]
-    assert list(shown.loc["ALiBi helps"]) == [0, 20, "holds, at another size"]
-    assert list(shown.loc["Sorted random labels help"]) == [0, 0.4, "too few runs"]
-
-
-def test_a_run_takes_strict_scores_only_from_its_own_model_and_keeps_any_that_it_has():
-    study, strict = made_up({}, seeds=3), made_up({"digits-padded": 0.9}, prefix="")
-    own = study.query("seed == 0")
-    study = pd.concat(
-        [study, own.assign(set=own["set"].str.removeprefix("usual_"))], ignore_index=True
-    )
-    strict.loc[strict["seed"] == 1, "recipe"] = "fast-1"
-    scores = Measure("digits-padded").on_strict_problems.by_seed(with_strict_scores(study, strict))
-    assert scores.to_dict() == pytest.approx({0: 50, 2: 89.2})
-    assert len(scores) == 2
+def test_the_usual_problems_get_a_verdict_of_their_own():
+    table = made_up({"digits-padded": 0.944})
+    padded = (table["condition"] == "digits-padded") & (table["set"] == "usual_held_out")
+    table.loc[padded, "final_answer"] -= 0.6
+    claims = judge(table, MISTAKES).set_index("claim")
+    shown = ["value", "verdict", "usual_value", "usual_verdict"]
+    assert list(claims.loc["Padding helps", shown]) == [44.4, "holds", -15.6, "does not hold"]
 
 
 def test_the_interval_is_welch_s():
@@ -101,7 +96,7 @@ def test_first_mistakes_account_for_every_reply():
 @pytest.mark.slow
 def test_one_command_draws_every_figure(tmp_path, monkeypatch):
     study = made_up({"digits-padded": 0.9})
-    tables = {"study": study, "mistakes": MISTAKES, "strict": made_up({}, seeds=1, prefix="")}
+    tables = {"study": study, "mistakes": MISTAKES}
     for name, table in tables.items():
         (tmp_path / name).mkdir()
         table.to_csv(tmp_path / name / "table.csv")

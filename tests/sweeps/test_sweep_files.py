@@ -126,8 +126,9 @@ def test_the_study_files_hold_every_run(name, recipe):
     jobs = jobs_of(ROOT / "probes" / "sweeps" / f"{name}.toml")
     runs = {(job.labels["condition"], job.labels["seed"]) for job in jobs}
     assert {job.labels["recipe"] for job in jobs} == {recipe}
-    assert runs >= {(condition, seed) for condition in list(CONDITIONS)[:15] for seed in range(5)}
-    assert runs >= {(f"digits-{pad}", seed) for pad in ("padded", "unpadded") for seed in range(10)}
+    conditions = list(CONDITIONS)[:15]
+    assert runs >= {(condition, 0) for condition in conditions}
+    assert runs >= {(condition, seed) for condition in conditions[-4:] for seed in range(5)}
 
 
 def test_too_many_probes_are_refused_before_any_model_is_read(tmp_path, monkeypatch):

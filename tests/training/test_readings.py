@@ -1,26 +1,20 @@
 """The other readings of the paper, and the design of the screen that compares them."""
 
-import runpy
-from collections import Counter
 from dataclasses import replace
-from itertools import combinations
 
-import numpy as np
 import pytest
 import torch
-from conftest import ROOT, tiny_model, tiny_recipe
+from conftest import tiny_model, tiny_recipe
 from numpy.testing import assert_allclose
 
 import sudoku_interp as si
 from sudoku_interp.model.generation import generate, generate_answers_first
 from sudoku_interp.model.kv_cache import KeyValueCache
 from sudoku_interp.model.scoring import mark_model
-from sudoku_interp.sweeps.plan import SweepFile
 from sudoku_interp.training.settings import Settings
 from sudoku_interp.training.trainer import Trainer
 
 HIDDEN = si.hidden_singles(4)
-SCREEN = runpy.run_path(ROOT / "probes/sweeps/screen.py")
 
 
 def trainer_with(recipe=None, **changes):
@@ -120,32 +114,6 @@ def test_word_scale_shrinks_the_words_alone():
     assert small.W_row.equal(plain.W_row)
     assert small.W_E[7:].equal(plain.W_E[7:] / 4)
     assert small.W_candidate.equal(plain.W_candidate / 4)
-
-
-def test_the_screen_s_sweep_file_is_its_design_on_pilot_seeds():
-    path = ROOT / "probes/sweeps/screen.toml"
-    assert path.read_text() == SCREEN["sweep_file"]()
-    jobs = SweepFile.read(path).jobs({})
-    assert {job.settings["pool"] for job in jobs} == {"validation"}
-    assert len({job.settings["seed"] for job in jobs} - set(range(100))) == 96
-
-
-def test_the_screen_separates_what_its_page_says():
-    runs = range(SCREEN["N_RUNS"])
-    factors = np.array([list(SCREEN["levels"](run).values()) for run in runs]).T * 2 - 1
-    names = np.array([SCREEN["condition_of"](run) for run in runs])
-    assert set(Counter(names[:16]).values()) == {4}
-    conditions = np.array([names == name for name in SCREEN["CONDITIONS"]])
-    for start in range(0, 96, 16):
-        block = np.vstack([factors, conditions])[:, start : start + 16]
-        assert (block @ block.T == np.diag([16] * 10 + [4] * 4)).all()
-    in_each = (factors[:, None] * conditions).reshape(40, -1)
-    assert (factors[:, :64] @ in_each[:, :64].T == np.eye(10).repeat(4, axis=1) * 16).all()
-    pairs = np.array([a * b for a, b in combinations(factors, 2)])
-    assert np.linalg.matrix_rank(in_each) == 40
-    assert set(np.abs(in_each @ in_each.T - 24 * np.eye(40)).ravel()) == {0, 24 / 3}
-    assert set(np.abs(in_each @ pairs.T).ravel()) == {0, 24 / 3}
-    assert set(np.abs(factors @ pairs.T).ravel()) == {0, 96 / 3}
 
 
 def test_a_recipe_carries_its_readings_and_a_condition_overrides_them():

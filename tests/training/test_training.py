@@ -56,10 +56,18 @@ def test_a_changed_width_suits_every_recipe(name, width):
 
 
 def test_the_frozen_recipe_is_the_one_that_was_piloted():
-    trial = json.loads(
-        (ROOT / "probes/results/pilots/w1-columns-curriculum-seed100.json").read_text()
-    )
-    assert si.RECIPES["fast-2"] == si.Recipe(**{**trial["recipe"], "name": "fast-2"})
+    """The pilots had no curriculum, and a lower cap that none of them reached."""
+    path = ROOT / "probes/results/pilots/records/h-digits-unpadded-seed100.json"
+    trial = Settings.from_dict(json.loads(path.read_text())["settings"])
+    frozen = si.RECIPES["fast-3"]
+    unpiloted = ("name", "max_updates", "curriculum_share", "curriculum_accuracy")
+    piloted = replace(trial.recipe, **{name: getattr(frozen, name) for name in unpiloted})
+    assert replace(piloted, question_supplied=trial.config().question_supplied) == frozen
+
+
+def test_each_shipped_model_had_its_recipe_as_it_now_stands():
+    for shipped in si.shipped_models():
+        assert si.Recipe(**shipped.provenance.recipe) == si.RECIPES[shipped.recipe]
 
 
 def test_shifted_naked_singles_move_as_one_and_no_other_task_does():

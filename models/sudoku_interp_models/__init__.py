@@ -1,0 +1,1 @@
+"""The trained models of sudoku-interp that its own wheel does not hold. It finds them here."""
