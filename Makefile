@@ -2,11 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-# The rehearsal copies the GPU machine's software into its own environment.
+# The rehearsal copies a GPU node's software into its own environment.
 GPU_PYTHON ?= python3.12
 GPU_VENV ?= .venv-gpu
+DEVICE ?= cuda
+BENCH ?= --out probes/results/benchmarks-gpu.json
 
-.PHONY: reference demo notebooks check-install check-lowest test test-all lint bench bench-quick setup gpu-pack gpu-collect gpu-rehearsal
+.PHONY: reference demo notebooks check-install check-lowest test test-all lint bench bench-quick setup gpu-wheels gpu-check gpu-rehearsal
 
 demo: $(READY)
 	$(BIN)/sudoku-interp localise
@@ -42,14 +44,20 @@ bench-quick: $(VENV)/.bench
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py --out probes/results/benchmarks.json
 
-gpu-pack: $(READY)
-	$(BIN)/python benchmarks/gpu_pack.py
+gpu-wheels: $(READY)
+	rm -rf out/wheels
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --platform manylinux2014_x86_64 \
+		-r benchmarks/gpu-wheels.txt -c constraints.txt --dest out/wheels
 
-gpu-collect: $(READY)
-	$(BIN)/python benchmarks/gpu_collect.py $(FROM)
+# This runs on the node's own Python, with whatever out/wheels adds to it.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/models:$(CURDIR)/out/site
+gpu-check:
+	$(if $(wildcard out/wheels/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target out/site out/wheels/*.whl)
+	SUDOKU_TEST_DEVICE=$(DEVICE) $(PYTHON) -m pytest tests/test_cuda.py $(MORE_TESTS)
+	$(PYTHON) benchmarks/run.py --device $(DEVICE) --only sweeps --only training $(BENCH)
 
-gpu-rehearsal: $(READY) $(GPU_VENV)/.ready
-	$(BIN)/python benchmarks/gpu_rehearse.py $(GPU_VENV)/bin/python
+gpu-rehearsal: gpu-wheels $(GPU_VENV)/.ready
+	$(MAKE) gpu-check PYTHON=$(GPU_VENV)/bin/python DEVICE=cpu BENCH=--tiny MORE_TESTS=tests/engine/test_devices.py
 
 setup: $(READY)
 

@@ -88,7 +88,7 @@ def losses_of(trainer, updates):
 
 
 def test_compiled_updates_follow_plain_ones():
-    recipe = tiny_recipe("fast", d_model=32, n_layers=2)
+    recipe = tiny_recipe("fast-2", d_model=32, n_layers=2)
     settings = Settings(si.CONDITIONS["digits-srl"], recipe, 0, "float32")
     plain, compiled = (losses_of(Trainer(settings, DEVICE, each), 6) for each in (False, True))
     assert_allclose(compiled, plain, atol=0.02)

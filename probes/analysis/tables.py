@@ -1,4 +1,4 @@
-"""Rewrite the tables of seeds, of claims and of the stand-in in docs/results.md from the study's results."""
+"""Rewrite the tables of seeds, claims and the stand-in in docs/results.md from their results."""
 
 import argparse
 import re

@@ -35,6 +35,12 @@ Transpose = Annotated[
     ),
 ]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N; CUDA where there is one.")]
+Minutes = Annotated[
+    float | None,
+    typer.Option(min=0, help="Stop after this long, with status 75. The same command resumes."),
+]
+#: The usual exit status for work that is unfinished and should be tried again.
+UNFINISHED = 75
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

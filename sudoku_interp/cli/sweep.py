@@ -22,6 +22,7 @@ def sweep(
     device: shared.Device = None,
     json: shared.Json = False,
     plugin: shared.Plugin = None,
+    minutes: shared.Minutes = None,
 ) -> None:
     """Run a grid of trainings or probes. The same command again resumes."""
     from sudoku_interp.sweeps import run
@@ -35,6 +36,7 @@ def sweep(
             jobs=jobs,
             retries=retries,
             plugins=plugin or (),
+            minutes=minutes,
         )
     except KeyboardInterrupt:
         shared.note("Stopped. The same command resumes.")
@@ -46,6 +48,7 @@ def sweep(
             "skipped": result.skipped,
             "failed": result.failed,
             "left_out": result.left_out,
+            "unfinished": result.unfinished,
         }
         rows = loads(table.to_json(orient="records", double_precision=12))
         shared.print_json({"table": str(path), **summary, "rows": rows})
@@ -64,3 +67,6 @@ def sweep(
             shared.say(f"{name} failed: {reason}")
     if result.failed:
         raise typer.Exit(1)
+    if result.unfinished:
+        shared.note(f"Time is up, with {len(result.unfinished)} to go. The same command resumes.")
+        raise typer.Exit(shared.UNFINISHED)

@@ -17,7 +17,8 @@ def train(
         Path, typer.Option(metavar="DIR", help="The run's folder, which then loads as a model.")
     ],
     recipe: Annotated[
-        str, typer.Option(help="fast (minutes on one core) or paper (for a GPU).")
+        str,
+        typer.Option(help="fast (under a minute on a GPU), fast-2 (a narrow network) or paper."),
     ] = "fast",
     seed: Annotated[int, typer.Option(min=0, help="Sets the first weights and the data.")] = 0,
     steps: Annotated[int | None, typer.Option(min=1, help="Exactly this many updates.")] = None,
@@ -46,6 +47,7 @@ def train(
     data_seed: Annotated[
         int | None, typer.Option(min=0, help="Sets the data, so that --seed sets only the weights.")
     ] = None,
+    minutes: shared.Minutes = None,
 ) -> None:
     """Train a model. The same command again resumes."""
     from sudoku_interp.tasks.conditions import get_condition
@@ -66,6 +68,7 @@ def train(
         "compiled": compiled,
         "start": start,
         "data_seed": data_seed,
+        "minutes": minutes,
     }
     try:
         record = run.train(
@@ -75,6 +78,9 @@ def train(
         shared.note("Stopped. The same command resumes from the last save.")
         raise typer.Exit(130) from None
     assert record is not None
+    if not record.scores:
+        shared.note(f"Time is up at update {record.updates}. The same command resumes.")
+        raise typer.Exit(shared.UNFINISHED)
     if json:
         shared.print_json(
             {

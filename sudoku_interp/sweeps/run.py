@@ -20,6 +20,7 @@ from sudoku_interp.sweeps.job import Job
 from sudoku_interp.sweeps.local import Local, Process, visible_gpus
 from sudoku_interp.sweeps.plan import SweepFile
 from sudoku_interp.training.folder import RunFolder
+from sudoku_interp.training.run import deadline_after
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,8 @@ class SweepResult:
     failed: dict[str, str]
     #: Finished jobs in the folder that the file no longer asks for, and that the table lacks.
     left_out: list[str] = field(default_factory=list)
+    #: Jobs that the time limit stopped or kept from starting. The same call goes on with them.
+    unfinished: list[str] = field(default_factory=list)
 
 
 def sweep(
@@ -48,13 +51,16 @@ def sweep(
     retries: int = 2,
     progress: bool = True,
     plugins: Sequence[PathLike] = (),
+    minutes: float | None = None,
 ) -> SweepResult:
     """Run a sweep file here, or on the Ray cluster at `address`, and return its table.
 
     At most `jobs` run at once. A killed worker is started again up to `retries` times, and a
     training resumes from its last save. `device` overrides the file's GPU needs. Every worker
-    loads the file's plug-ins, and then these `plugins`.
+    loads the file's plug-ins, and then these `plugins`. After `minutes`, the sweep stops its
+    workers and writes the table of the jobs that have finished.
     """
+    deadline = deadline_after(minutes)
     check_int("retries", retries, 0)
     if jobs is not None:
         check_int("the number of jobs", jobs, 1)
@@ -72,14 +78,15 @@ def sweep(
         )
         driver = _Driver(folder, backend, planned, console, jobs or len(planned), retries)
         try:
-            driver.run()
+            driver.run(deadline)
         finally:
             for _, worker in driver.running.values():
                 worker.stop()
             table = folder.write_table(planned)
         if left_out := folder.left_out(planned):
             console.print(printable(_left_out_notice(left_out)), soft_wrap=True)
-    return SweepResult(table, folder.path, driver.ran, skipped, driver.failed, left_out)
+    unfinished = [*driver.running, *(job.name for job in driver.waiting)]
+    return SweepResult(table, folder.path, driver.ran, skipped, driver.failed, left_out, unfinished)
 
 
 def _left_out_notice(names: list[str]) -> str:
@@ -130,14 +137,14 @@ class _Driver:
     def settled(self) -> int:
         return self.total - len(self.waiting) - len(self.running)
 
-    def run(self) -> None:
+    def run(self, deadline: float) -> None:
         self._say(f"{len(self.waiting)} to run, {self.settled} finished already.")
         columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn())
         text = TextColumn("{task.description}", markup=False)
         hidden = self.console.quiet or not (self.console.is_terminal or self.console.is_jupyter)
         with Progress(*columns, text, console=self.console, transient=True, disable=hidden) as bar:
             task = bar.add_task("", total=self.total)
-            while self.waiting or self.running:
+            while (self.waiting or self.running) and time.monotonic() < deadline:
                 while self.waiting and len(self.running) < self.at_once and self._start():
                     pass
                 time.sleep(0.25)

@@ -1,5 +1,6 @@
 """`train`: start a run, or resume it."""
 
+import math
 import time
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from sudoku_interp.errors import InputError, check_int, printable
+from sudoku_interp.errors import InputError, check_float, check_int, printable
 from sudoku_interp.model.devices import Device, device_name, resolve_device
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.modes import own_modes
@@ -40,6 +41,7 @@ def train(
     pool: Pool = "test",
     start: HookedSudokuTransformer | PathLike | None = None,
     data_seed: int | None = None,
+    minutes: float | None = None,
 ) -> HookedSudokuTransformer:
     """Train a model in the folder `out`, and return it as `from_pretrained(out)` would.
 
@@ -50,8 +52,10 @@ def train(
     `pool`: use "validation" while you choose a recipe. `start` is a model, or the name or path of
     one, whose weights the run begins from; the recipe must be of its size. What that model has
     seen does not count as held out. `seed` draws the first weights and the data. Given a
-    `data_seed`, that draws the problems, their order and the dropout.
+    `data_seed`, that draws the problems, their order and the dropout. After `minutes`, the run
+    saves and returns its model as it stands. An unfinished model's `provenance.scores` is empty.
     """
+    deadline = deadline_after(minutes)
     target, folder = resolve_device(device), RunFolder(out)
     if snapshot_every is not None:
         check_int("snapshot_every", snapshot_every, 1)
@@ -86,8 +90,16 @@ def train(
             elif wanted.start and not folder.state_file.exists():
                 raise InputError(f"{folder.path} has saved nothing yet. Give its `start` again.")
             _resume(trainer, folder, stored)
-            _run(trainer, folder, snapshot_every, progress)
+            _run(trainer, folder, snapshot_every, progress, deadline)
     return HookedSudokuTransformer.from_pretrained(folder.path, device=target)
+
+
+def deadline_after(minutes: float | None) -> float:
+    """Return the reading of `time.monotonic` at which a call with this time limit stops."""
+    if minutes is None:
+        return math.inf
+    check_float("minutes", minutes, 0)
+    return time.monotonic() + 60 * minutes
 
 
 def _compiles(settings: Settings, device: torch.device, folder: RunFolder) -> bool:
@@ -136,11 +148,11 @@ def _progress_line(entry: dict[str, Any]) -> str:
     )
 
 
-def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progress: bool) -> None:
-    settings, console = (
-        trainer.settings,
-        Console(stderr=True, quiet=not progress, markup=False, emoji=False),
-    )
+def _run(
+    trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progress: bool, deadline: float
+) -> None:
+    settings = trainer.settings
+    console = Console(stderr=True, quiet=not progress, markup=False, emoji=False)
     label = TextColumn("{task.description}", markup=False)
     columns = (
         label,
@@ -154,11 +166,9 @@ def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progre
     # Drawing the bar takes time even where a log file would never show it.
     is_shown = console.is_terminal or console.is_jupyter
     with Progress(*columns, console=console, disable=not progress, auto_refresh=is_shown) as bar:
-        task, saved = (
-            bar.add_task(name, total=trainer.total, completed=trainer.done),
-            time.monotonic(),
-        )
-        while trainer.done < trainer.total:
+        task = bar.add_task(name, total=trainer.total, completed=trainer.done)
+        saved = time.monotonic()
+        while trainer.done < trainer.total and time.monotonic() < deadline:
             trainer.update()
             if snapshot_every and trainer.done % snapshot_every == 0:
                 trainer.described().save(folder.snapshot_file(trainer.done), overwrite=True)
@@ -168,6 +178,9 @@ def _run(trainer: Trainer, folder: RunFolder, snapshot_every: int | None, progre
                 folder.save(trainer)
                 saved = time.monotonic()
             bar.update(task, completed=trainer.done, total=trainer.total)
+    if time.monotonic() >= deadline:
+        folder.save(trainer)
+        return
     size = settings.recipe.test_size
     console.print(f"Scoring on {size} {settings.pool} problems a set.", highlight=False)
     folder.save(trainer, score_sets(trainer.model.eval(), settings.final_sets(trainer.held_out)))

@@ -17,7 +17,7 @@ from sudoku_interp.training.recipes import Recipe
 
 Precision = Literal["float32", "bfloat16"]
 
-#: Compiling takes a minute or two and saves milliseconds an update, so a shorter run is not repaid.
+#: Compiling takes half a minute and saves milliseconds an update, so a shorter run is not repaid.
 _UPDATES_TO_REPAY_COMPILING = 20_000
 #: Weights times batch size. `fast-3` has less than this, and `paper` more.
 _MOST_WORK_OF_A_SMALL_UPDATE = 300_000_000
@@ -28,7 +28,7 @@ def best_precision(device: torch.device) -> Precision:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
     return "bfloat16" if native else "float32"
 
 

@@ -153,8 +153,8 @@ class Trainer:
         if recipe.clip:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip)
         if lost := recipe.weight_decay * (recipe.muon_lr or recipe.adam_lr) * self.rate():
-            with torch.no_grad():
-                torch._foreach_mul_(list(self._matrices.values()), 1 - lost)
+            for matrix in self._matrices.values():
+                matrix.detach().mul_(1 - lost)
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
                 group["lr"] = optimiser.defaults["lr"] * group.get("share", 1) * self.rate()

@@ -1,7 +1,9 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ from sweeping import COMMAND, is_gone, probe_file, training_file, wait_for, work
 from sudoku_interp import Evaluation, HookedSudokuTransformer, InputError, evaluate, sweep
 from sudoku_interp.storage.tables import write_csv
 from sudoku_interp.sudoku.sampling import in_pool
+from sudoku_interp.sweeps import run
 from sudoku_interp.sweeps.folder import SweepFolder
 from sudoku_interp.sweeps.local import Local
 from sudoku_interp.sweeps.plan import SweepFile
@@ -220,3 +223,34 @@ def test_a_worker_reads_no_input_and_a_dropped_job_is_kept_in_the_result(tmp_pat
     assert (first.table["read"].tolist(), first.left_out) == ([0], [])
     second = sweep(probe_file(tmp_path, code, "vary = { k = [2] }"), progress=False)
     assert second.left_out == first.ran
+
+
+def test_a_time_limit_stops_the_workers_and_keeps_what_has_finished(
+    finished, tmp_path, monkeypatch
+):
+    """The limit falls as soon as a job has started, and one more is still waiting."""
+    out = shutil.copytree(finished[1].folder, tmp_path / "out")
+    path = training_file(tmp_path, "seeds = [0, 1, 2]\nsteps = 4")
+    clock = SimpleNamespace(sleep=lambda _: None, monotonic=lambda: len(workers_under(os.getpid())))
+    monkeypatch.setattr(run, "time", clock)
+    monkeypatch.setattr(run, "deadline_after", lambda minutes: minutes)
+    result = sweep(path, out, jobs=1, minutes=1, progress=False)
+    assert (result.unfinished, result.failed) == (["digits-srl-seed1", "digits-srl-seed2"], {})
+    assert set(pd.read_csv(out / "table.csv")["job"]) == {"digits-srl-seed0"}
+    assert not workers_under(os.getpid())
+    assert subprocess.run([*COMMAND, path, "--out", out, "--minutes", "0"]).returncode == 75
+
+
+def test_a_sweep_begun_with_the_earlier_paper_recipe_keeps_it(tmp_path):
+    path = training_file(tmp_path, 'recipe = "paper"')
+    index = {"format": "sudoku-interp/sweep", "format_version": 1, "recipes": {"paper": "paper"}}
+    (tmp_path / "sweep.json").write_text(json.dumps(index))
+    folder = SweepFolder(tmp_path)
+    # It is read as version 1, and then again after being written as today's version.
+    for _ in range(2):
+        (job,) = SweepFile.read(path).jobs(recipes := folder.recipes())
+        recipe = job.settings["recipe"]
+        assert (recipe["empty_cell_odds"], recipe["equal_layers"]) == (4, False)
+        folder.write_index(recipes)
+    (new,) = SweepFile.read(path).jobs({})
+    assert new.settings["recipe"]["equal_layers"]

@@ -50,7 +50,9 @@ def test_a_grid_that_sees_the_prompt_is_cached_and_generates_as_plain_passes_do(
 
 
 def test_answers_first_equal_plain_passes_when_the_grid_sees_the_prompt():
-    model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", seed=3, device="cpu")
+    model = si.HookedSudokuTransformer.from_pretrained(
+        "digits-unpadded", seed=3, recipe="fast-2", device="cpu"
+    )
     problems = si.hidden_singles(16, model.provenance.condition.split.held_out)
     blind = generate(model, problems)
     model.cfg.grid_sees_prompt = True

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,14 +36,15 @@ def log_of(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("base", ["fast", "paper"])
+@pytest.mark.parametrize("base", ["fast-2", "paper"])
 @pytest.mark.parametrize("name", si.CONDITIONS)
 def test_every_condition_trains_under_both_recipes(tmp_path, name, base):
     model = train(tmp_path, name, recipe=tiny_recipe(base), seed=3, steps=4)
     record, condition = model.provenance, si.CONDITIONS[name]
     assert (record.condition, record.seed, record.updates) == (condition, 3, 4)
     assert record.precision == json.loads((tmp_path / "run.json").read_text())["precision"]
-    assert model.cfg.positions == condition.positions
+    is_whole = condition.positions == "alibi" and base == "paper"
+    assert model.cfg.positions == ("alibi-whole" if is_whole else condition.positions)
     assert ("held_out" in record.scores) != name.startswith("all")
     assert len(log_of(tmp_path)[-1]["loss"]) == (3 if condition.has_subtasks else 1)
 
@@ -99,7 +101,7 @@ def test_own_digits_replace_the_candidate_s_embedding_alone(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["fast", "paper"])
+@pytest.mark.parametrize("recipe", ["fast-2", "fast-3", "paper"])
 def test_the_real_recipes_lower_the_loss(recipe):
     trainer = make_trainer("digits-unpadded", si.RECIPES[recipe])
     for _ in range(3):
@@ -215,7 +217,7 @@ def test_the_schedule():
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
-    ("base", "condition"), [("fast", "digits-srl"), ("paper", "rows-curriculum")]
+    ("base", "condition"), [("fast-2", "digits-srl"), ("paper", "rows-curriculum")]
 )
 def test_resume_is_bit_exact(tmp_path, monkeypatch, base, condition, precision):
     recipe = tiny_recipe(base, max_updates=12)
@@ -304,3 +306,18 @@ def test_muon_treats_all_heads_as_one_matrix():
     assert_close(torch.cat(list(heads), dim=1), flat)
     assert_close(flat, -0.1 * orthogonalise(flat.grad[None])[0], atol=1e-5, rtol=0)
     assert np.isfinite(orthogonalise(torch.zeros(1, 4, 4)).numpy()).all()
+
+
+def test_a_run_that_a_time_limit_stops_ends_as_an_unbroken_one_does(tmp_path, monkeypatch):
+    options = {"recipe": tiny_recipe("fast-3"), "progress": False, "device": "cpu"}
+    whole = si.train("digits-unpadded", tmp_path / "whole", **options)
+    done, update = [], Trainer.update
+    monkeypatch.setattr(Trainer, "update", lambda self: done.append(update(self)))
+    monkeypatch.setattr(run, "time", SimpleNamespace(monotonic=lambda: 60 * len(done)))
+    stopped = si.train("digits-unpadded", tmp_path / "run", minutes=3, **options).provenance
+    assert (stopped.updates, stopped.scores) == (3, {})
+    resumed = si.train("digits-unpadded", tmp_path / "run", **options)
+    assert resumed.provenance == whole.provenance
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+    with pytest.raises(si.InputError, match="minutes"):
+        si.train("digits-unpadded", tmp_path / "run", minutes=-1, **options)
