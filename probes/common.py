@@ -23,6 +23,7 @@ class Experiment:
             "--out", type=Path, default=Path("out") / name, help="the output folder"
         )
         parser.add_argument("--overwrite", action="store_true", help="replace earlier output there")
+        parser.add_argument("--recipe", help="which recipe's shipped models; fast unless given")
         parser.add_argument("--device", help="cpu, cuda or cuda:N")
         parser.add_argument("-n", type=int, default=n, help="how many puzzles")
         parser.add_argument("--sample-seed", type=int, default=0, help="picks the puzzles")
@@ -43,16 +44,17 @@ class Experiment:
         self.spec = ""
 
     def models(self) -> Iterator[tuple[str, si.HookedSudokuTransformer, si.Condition]]:
-        shipped = [
-            f"{m.provenance.condition.name}:{m.provenance.seed}" for m in si.shipped_models()
-        ]
-        for spec in self.args.models or dict.fromkeys(shipped):
+        recipe = self.args.recipe or "fast"
+        wanted = si.RECIPES[recipe].name if recipe in si.RECIPES else recipe
+        records = [m.provenance for m in si.shipped_models() if m.recipe == wanted]
+        shipped = [f"{record.condition.name}:{record.seed}" for record in records]
+        for spec in self.args.models or shipped:
             self.spec = spec
             seeded = re.fullmatch(r"([a-z-]+):([0-9]+)", spec)
             name, seed = (seeded[1], int(seeded[2])) if seeded else (spec, None)
             try:
                 model = si.HookedSudokuTransformer.from_pretrained(
-                    name, seed, device=self.args.device
+                    name, seed, recipe=self.args.recipe, device=self.args.device
                 )
             except si.InputError as error:
                 self.parser.error(str(error))

@@ -93,7 +93,8 @@ def main() -> None:
     out, tables = parser.parse_args().out, []
     for shipped in si.shipped_models():
         condition, seed = shipped.provenance.condition, shipped.provenance.seed
-        if condition.split.held_out_digits and condition.has_subtasks:
+        is_narrow = shipped.recipe in ("fast-1", "fast-2")
+        if is_narrow and condition.split.held_out_digits and condition.has_subtasks:
             model = si.HookedSudokuTransformer.from_pretrained(shipped.path)
             labels = {"condition": [condition.name], "recipe": [shipped.recipe], "seed": [seed]}
             tables.append(pd.DataFrame(labels).join(measure(model, PAIRS, seed=0)))

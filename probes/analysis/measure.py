@@ -91,7 +91,11 @@ def _photograph_mechanism(report: Path) -> None:
 
 def localise(puzzles: Path) -> None:
     """Run the command itself, so that its time includes imports and the report."""
-    jobs = {"default": [], "default-solo": ["--puzzles", str(puzzles)]}
+    jobs = {
+        "default": [],
+        "default-solo": ["--puzzles", str(puzzles)],
+        "fast-2": ["--recipe", "fast-2"],
+    }
     seconds = {}
     for name, arguments in jobs.items():
         with TemporaryDirectory() as out:
@@ -102,7 +106,7 @@ def localise(puzzles: Path) -> None:
             diagnosis = si.Diagnosis.load(out)
             if name == "default":
                 _photograph_mechanism(Path(out) / "report.html")
-        if name == "default":
+        if name == "fast-2":
             results: Any = diagnosis.results
             results["figure-2"].plot(results["attention"].blocker_layer).savefig(
                 ROOT.parent / "docs" / "figure-2.png", dpi=110

@@ -18,7 +18,7 @@ def train(
     ],
     recipe: Annotated[
         str,
-        typer.Option(help="fast (under a minute on a GPU), fast-2 (a narrow network) or paper."),
+        typer.Option(help="fast, fast-2 (a narrow network, for a CPU) or paper."),
     ] = "fast",
     seed: Annotated[int, typer.Option(min=0, help="Sets the first weights and the data.")] = 0,
     steps: Annotated[int | None, typer.Option(min=1, help="Exactly this many updates.")] = None,

@@ -48,7 +48,7 @@ def test_onsets_are_read_where_each_run_first_reaches_a_stage(tmp_path, monkeypa
     made_up({"unpadded": final}).to_csv(tmp_path / "table.csv")
     (out := tmp_path / "out").mkdir()
     made_up({"shifted": [0.9]}).to_csv(out / "table.csv")
-    folders = [f"--study={tmp_path}", f"--predictions={out}", f"--out={out}"]
+    folders = [f"--stand-in={tmp_path}", f"--predictions={out}", f"--out={out}"]
     monkeypatch.setattr(sys, "argv", ["cause_runs.py", *folders])
     cause_runs.main()
     assert list(pd.read_csv(out / "onsets.csv").query("stage == 70")["update"]) == [200, 300, 400]

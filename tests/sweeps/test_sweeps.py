@@ -225,9 +225,7 @@ def test_a_worker_reads_no_input_and_a_dropped_job_is_kept_in_the_result(tmp_pat
     assert second.left_out == first.ran
 
 
-def test_a_time_limit_stops_the_workers_and_keeps_what_has_finished(
-    finished, tmp_path, monkeypatch
-):
+def test_a_time_limit_stops_the_workers_and_keeps_finished_work(finished, tmp_path, monkeypatch):
     """The limit falls as soon as a job has started, and one more is still waiting."""
     out = shutil.copytree(finished[1].folder, tmp_path / "out")
     path = training_file(tmp_path, "seeds = [0, 1, 2]\nsteps = 4")

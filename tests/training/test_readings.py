@@ -84,7 +84,9 @@ def test_patching_follows_a_grid_that_sees_the_prompt():
 def test_a_supplied_question_word_is_neither_trained_nor_written():
     batches = trainer_with(question_supplied=True).batches()
     assert [int(batch.read[0]) for batch in batches.values()] == [11, 11, 7]
-    model = si.HookedSudokuTransformer.from_pretrained("all-stepwise", device="cpu")
+    model = si.HookedSudokuTransformer.from_pretrained(
+        "all-stepwise", recipe="fast-2", device="cpu"
+    )
     with torch.no_grad():
         model.b_U[model.to_single_token("can_contain")] = -1e4
     assert not mark_model(model, HIDDEN)[1].any()

@@ -114,6 +114,8 @@ def test_the_loss_covers_the_right_tokens(base):
     trainer = make_trainer("digits-unpadded", tiny_recipe(base, dropout=0.0))
     answers = {"hidden_single": [16, 21, 26, 31, 36, 38], "naked_single": [8, 13, 18, 23, 28]}
     scored = {"hidden_single": list(range(11, 40)), "naked_single": [8, 13, 18, 23, 28, 29]}
+    if base == "paper":
+        scored = {"hidden_single": list(range(10, 40)), "naked_single": list(range(8, 30))}
     batches = trainer.batches()
     losses = dict(zip(batches, task_losses(trainer.model, list(batches.values())), strict=True))
     for task, at in scored.items():
