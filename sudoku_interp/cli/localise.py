@@ -115,7 +115,8 @@ def _print_paragraph(text: str) -> None:
 
 
 def _print_table(report: Any) -> None:
-    from sudoku_interp.report.headline import evidence_of, units_of
+    from sudoku_interp.diagnosis.components import evidence_of
+    from sudoku_interp.report.sentences.cause import units_of
     from sudoku_interp.report.wording import percent, rate
 
     shared.say(f"{report['model']['name']}: {report['verdict']}")

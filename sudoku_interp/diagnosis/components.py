@@ -7,7 +7,13 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from sudoku_interp.diagnosis.records import Component, Recovery, UnrelatedDonors, WrongToken
+from sudoku_interp.diagnosis.records import (
+    CaseRecord,
+    Component,
+    Recovery,
+    UnrelatedDonors,
+    WrongToken,
+)
 from sudoku_interp.diagnosis.shift import Sides
 from sudoku_interp.engine.measure import measure
 from sudoku_interp.engine.runner import Run
@@ -160,6 +166,13 @@ def verdict_of(repair: Recovery | WrongToken) -> str:
     return (
         "localised" if repair["recovery"]["value"] >= LOCALISED and beats_chance else "distributed"
     )
+
+
+def evidence_of(case: CaseRecord) -> Recovery | WrongToken | None:
+    """Return the patching on which a case's verdict rests, if it named any components."""
+    if case.get("verdict") not in ("localised", "distributed"):
+        return None
+    return case.get("wrong_token") or case.get("repair")
 
 
 def accuracy_with_unrelated_donors(

@@ -48,6 +48,13 @@ def _on_prompt(
     }
 
 
+def favourite(prompt: PromptAttention) -> int | str:
+    """Return the number of the prompt's word that gets most attention, or the part that does."""
+    shares: dict[int | str, float] = dict(enumerate(prompt["attention"]))
+    shares |= {"the grid": prompt["on_grid"], "the reply": prompt["on_reply"]}
+    return max(shares, key=lambda place: shares[place])
+
+
 def _symptom(
     model: HookedSudokuTransformer, chosen: Components, pairs: Pairs, shift: HeadShift
 ) -> Symptom | None:

@@ -217,14 +217,15 @@ class ModelRecord(TypedDict):
 
 class PuzzlesRecord(TypedDict):
     given: int | None
+    #: Which puzzles chose the components and which confirmed them. The narrator writes this.
     use: str
     sample_seed: int
     n_twins: int
 
 
 class Report(TypedDict):
-    headline: str
-    finding: list[str]
+    """All of `report.json` but its `headline` and `finding`, which are written from these."""
+
     verdict: str
     model: ModelRecord
     puzzles: PuzzlesRecord

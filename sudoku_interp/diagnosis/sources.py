@@ -39,28 +39,22 @@ class Source:
 class Sources:
     choose: Source
     confirm: Source
-    description: str
+    #: Whether the user gave too few puzzles for an interval to say anything of others.
+    are_few: bool = False
 
 
 def make_sources(puzzles: Sequence[Grid] | None, seed: int) -> Sources:
-    first, second = Source((seed, 10)), Source((seed, 11))
+    """Halve a user's puzzles. If they are too few, they all confirm, and generated ones choose."""
+    first = Source((seed, 10))
+    second = Source((seed, 11))
     if puzzles is None:
-        text = "Components are chosen on generated test puzzles, and confirmed on fresh ones."
-        return Sources(first, second, text)
+        return Sources(first, second)
     array = stack_grids(puzzles)
-    grids, ids = [Grid(grid) for grid in array], puzzle_ids(array)
-    if ids.max() + 1 < 4 * MIN_PUZZLES:
-        text = (
-            "There are too few of your grids to halve, so components are chosen on generated "
-            "puzzles and confirmed on yours."
-        )
-        if ids.max() + 1 < MIN_PUZZLES:
-            text += " With so few, intervals describe these grids only."
-        return Sources(first, Source(second.seed, grids), text)
-    side = make_rng(seed).permutation(ids.max() + 1)[ids] % 2
+    grids = [Grid(grid) for grid in array]
+    ids = puzzle_ids(array)
+    count = int(ids.max()) + 1
+    if count < 4 * MIN_PUZZLES:
+        return Sources(first, Source(second.seed, grids), are_few=count < MIN_PUZZLES)
+    side = make_rng(seed).permutation(count)[ids] % 2
     halves = [[grids[i] for i in np.flatnonzero(side == half)] for half in (0, 1)]
-    text = (
-        f"Components are chosen on {len(halves[0])} of your grids, "
-        f"and confirmed on the other {len(halves[1])}."
-    )
-    return Sources(Source(first.seed, halves[0]), Source(second.seed, halves[1]), text)
+    return Sources(Source(first.seed, halves[0]), Source(second.seed, halves[1]))

@@ -37,13 +37,10 @@ from sudoku_interp.engine.statistics import as_estimate, is_clear, mean_interval
 from sudoku_interp.extras.editing.repair import USUAL_PUZZLES, best_edit, why_not_repair
 from sudoku_interp.methods.attention_patterns import attention_patterns, figure_2
 from sudoku_interp.methods.cross_task_patching import (
-    at_every_line,
     patch_layouts,
     patch_naked_into_hidden,
 )
 from sudoku_interp.methods.digit_rotation import ABLATIONS, digit_rotation
-from sudoku_interp.report.explorer import explore
-from sudoku_interp.report.headline import write_headline
 from sudoku_interp.sudoku.puzzles import puzzle_ids
 from sudoku_interp.tasks.conditions import USUAL_WITHIN
 from sudoku_interp.tasks.twins import NoTwinsError, Twins
@@ -176,8 +173,7 @@ def _wrong_token(study: Study, case: Case, role: str) -> WrongToken:
     return confirm_carriers(model, chosen, [group[0] for group in sweep.groups], fresh, role, rng)
 
 
-def open_the_report(study: Study) -> None:
-    """Everything that the headline says is known by now."""
+def compare_prompts(study: Study) -> None:
     if (case := study.worst) in study.chosen and isinstance(study.example, Twins):
         shift = study.cases[case].get("attention")
         study.report["mechanism"] = between_tasks(
@@ -186,18 +182,6 @@ def open_the_report(study: Study) -> None:
             study.watched(case)[0],
             study.example,
             shift["blocker"] if shift else None,
-        )
-    study.report["headline"] = write_headline(study.report)
-    study.announce(study.report["headline"])
-
-
-def make_explorer(study: Study) -> None:
-    if (example := study.example) is not None:
-        problem = (example.blocked if isinstance(example, Twins) else example)[0]
-        chosen = study.chosen.get(study.worst, ()) if study.worst else ()
-        has_donors = at_every_line(study.model, chosen) is not None
-        study.results["explorer"] = explore(
-            study.model, problem, patch=chosen if has_donors else ()
         )
 
 
@@ -272,10 +256,9 @@ def find_circuit(study: Study) -> None:
 
 def _circuit(study: Study, case: Case) -> CircuitRecord:
     _, within = case.twins(study.choose, study.n * (2 if study.thorough else 1), None)
-    held_out, fresh = case.twins(study.confirm, study.n, None)
-    twins, steps = in_turns(within), 150 if study.thorough else min(50, 4 * study.n)
-    if min(len(twins), len(held_out)) < 2:
-        raise NoTwinsError("these grids hold fewer than two twins.")
+    _, fresh = case.twins(study.confirm, study.n, None)
+    twins = in_turns(within)
+    steps = 150 if study.thorough else min(50, 4 * study.n)
     circuit = trace_circuit(study.model, twins, in_turns(fresh), steps=steps, seed=study.seed)
     study.results["circuit"] = circuit
     return describe_route(study.model, circuit, case.name, *study.watched(case))
@@ -318,7 +301,8 @@ def reach_verdict(study: Study) -> None:
         report["verdict"] = verdicts.pop() if len(verdicts) == 1 else "mixed"
 
 
-STEPS = (
+#: These find what fails and why.
+FIRST_STEPS = (
     measure_accuracy,
     count_mistakes,
     compare_attention,
@@ -326,10 +310,7 @@ STEPS = (
     trace_wrong_tokens,
     weigh_explanations,
     reach_verdict,
-    open_the_report,
-    make_explorer,
-    compare_layouts,
-    ablate_heads,
-    find_circuit,
-    edit_weights,
+    compare_prompts,
 )
+#: These take longer, and do not change the verdict.
+LATER_STEPS = (compare_layouts, ablate_heads, find_circuit, edit_weights)

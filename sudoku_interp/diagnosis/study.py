@@ -4,13 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from sudoku_interp.diagnosis.cases import Case, has_learned
-from sudoku_interp.diagnosis.components import (
-    Components,
-)
-from sudoku_interp.diagnosis.records import (
-    CaseRecord,
-    Report,
-)
+from sudoku_interp.diagnosis.components import Components
+from sudoku_interp.diagnosis.records import CaseRecord, Report
 from sudoku_interp.diagnosis.shift import Sides
 from sudoku_interp.diagnosis.sources import make_sources
 from sudoku_interp.engine.result import Result
@@ -24,7 +19,8 @@ from sudoku_interp.tasks.twins import NoTwinsError, Twins
 
 T = TypeVar("T")
 #: Twins in a sweep, and problems in a test set.
-USUAL_TWINS, _PROBLEMS = 32, 2000
+USUAL_TWINS = 32
+_PROBLEMS = 2000
 
 
 class Study:
@@ -38,12 +34,17 @@ class Study:
         seed: int,
         thorough: bool,
         progress: Callable[[str], None],
-        announce: Callable[[str], None],
     ) -> None:
-        self.model, self.puzzles, self.n, self.seed = model, puzzles, n, seed
-        self.thorough, self.progress, self.condition = thorough, progress, condition_of(model)
-        sources, source = make_sources(puzzles, seed), model.provenance
-        self.choose, self.confirm = sources.choose, sources.confirm
+        self.model = model
+        self.puzzles = puzzles
+        self.n = n
+        self.seed = seed
+        self.thorough = thorough
+        self.progress = progress
+        self.condition = condition_of(model)
+        self.sources = make_sources(puzzles, seed)
+        self.choose = self.sources.choose
+        self.confirm = self.sources.confirm
         self.results: dict[str, Result] = {}
         #: Worst first. `falling` has those whose accuracy falls, in a model that has learned.
         self.cases: dict[Case, CaseRecord] = {}
@@ -51,10 +52,8 @@ class Study:
         #: The components on which each case's verdict rests, and the problem that pictures show.
         self.chosen: dict[Case, Components] = {}
         self.example: Twins | Problems | None = None
-        self.announce = announce
+        source = model.provenance
         self.report = Report(
-            headline="",
-            finding=[],
             verdict="",
             model={
                 "name": str(source or "an untrained model"),
@@ -67,7 +66,7 @@ class Study:
             },
             puzzles={
                 "given": None if puzzles is None else len(stack_grids(puzzles)),
-                "use": sources.description,
+                "use": "",
                 "sample_seed": seed,
                 "n_twins": n,
             },

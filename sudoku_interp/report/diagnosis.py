@@ -10,7 +10,7 @@ from typing import Any, Self, cast
 from sudoku_interp.diagnosis.records import Report
 from sudoku_interp.engine.result import Result
 from sudoku_interp.errors import InputError, printable
-from sudoku_interp.report.headline import write_headline
+from sudoku_interp.report.narrator import write_headline
 from sudoku_interp.report.page import render_report, render_summary
 from sudoku_interp.storage import files
 
@@ -48,15 +48,10 @@ class Diagnosis:
     results: dict[str, Result]
 
     @property
-    def _record(self) -> Report:
-        """Reports before format 3 have no headline, so theirs is written from their numbers."""
-        report = cast(Report, self.report)
-        return report if "headline" in report else report | {"headline": write_headline(report)}
-
-    @property
     def headline(self) -> str:
         """At most 90 words on what fails, which component causes it, and how sure that is."""
-        return self._record["headline"]
+        # Reports before format 3 stored none.
+        return self.report.get("headline") or write_headline(cast(Report, self.report))
 
     @property
     def finding(self) -> str:
@@ -68,7 +63,7 @@ class Diagnosis:
 
     def to_html(self) -> str:
         """The whole report as one page that needs no network."""
-        return render_report(self._record, self.results)
+        return render_report(cast(Report, self.report), self.headline, self.results)
 
     def save(self, folder: files.PathLike, *, overwrite: bool = False) -> None:
         """Write `report.json`, `report.html`, and each probe's result under `probes/`."""
@@ -78,9 +73,8 @@ class Diagnosis:
         for name, result in self.results.items():
             result.save(path / "probes" / f"{name}.safetensors", overwrite=True)
         files.write_bytes(path / "report.html", page.encode())
-        files.write_json(
-            path / "report.json", "report", {**self._record, "probes": list(self.results)}
-        )
+        content = {"headline": self.headline, **self.report, "probes": list(self.results)}
+        files.write_json(path / "report.json", "report", content)
 
     @classmethod
     def load(cls, folder: files.PathLike) -> Self:
@@ -93,4 +87,4 @@ class Diagnosis:
         return printable(f"{self.headline}\n\n{self.finding}")
 
     def _repr_html_(self) -> str:
-        return render_summary(self._record)
+        return render_summary(self.headline, self.report["finding"], self.report.get("mechanism"))

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
-from sudoku_interp.diagnosis.steps import STEPS
+from sudoku_interp.diagnosis.steps import FIRST_STEPS, LATER_STEPS
 from sudoku_interp.diagnosis.study import USUAL_TWINS, Study
 from sudoku_interp.engine.reuse import reusing_passes
 from sudoku_interp.errors import check_int
+from sudoku_interp.methods.cross_task_patching import at_every_line
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.measuring import check_model
 from sudoku_interp.report.diagnosis import Diagnosis
-from sudoku_interp.report.finding import write_finding
+from sudoku_interp.report.explorer import explore
+from sudoku_interp.report.narrator import write_finding, write_headline
+from sudoku_interp.report.sentences.follow_up import describe_sources
 from sudoku_interp.sudoku.grid import Grid
+from sudoku_interp.tasks.twins import Twins
 
 #: On a CPU, twins times a model's weights times the root of its heads stay under this.
 _CPU_WORK = 20_000_000
@@ -43,10 +47,25 @@ def localise(
         n_twins = min(USUAL_TWINS, max(6, round(_CPU_WORK / size))) if is_hurried else USUAL_TWINS
     n = check_int("the number of twins", n_twins, 2, _MOST_TWINS)
     seed = check_int("the sample seed", sample_seed, 0)
-    listeners = (listener or (lambda text: None) for listener in (progress, announce))
-    study = Study(model, puzzles, n, seed, thorough, *listeners)
+    study = Study(model, puzzles, n, seed, thorough, progress or (lambda step: None))
+    study.report["puzzles"]["use"] = describe_sources(study.sources)
     with reusing_passes(model):
-        for step in STEPS:
+        for step in FIRST_STEPS:
             step(study)
-    study.report["finding"] = write_finding(study.report)
-    return Diagnosis(dict(study.report), study.results)
+        headline = write_headline(study.report)
+        if announce:
+            announce(headline)
+        for step in (_add_explorer, *LATER_STEPS):
+            step(study)
+    report = {"headline": headline, "finding": write_finding(study.report), **study.report}
+    return Diagnosis(report, study.results)
+
+
+def _add_explorer(study: Study) -> None:
+    if study.example is None:
+        return
+    problems = study.example.blocked if isinstance(study.example, Twins) else study.example
+    chosen = study.chosen.get(study.worst, ()) if study.worst else ()
+    if at_every_line(study.model, chosen) is None:
+        chosen = ()
+    study.results["explorer"] = explore(study.model, problems[0], patch=chosen)

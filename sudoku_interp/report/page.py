@@ -1,4 +1,4 @@
-"""A report as one HTML page. The templates beside this file hold its words."""
+"""A report as one HTML page. Its template defines the terms; the narrator says the rest."""
 
 from functools import cache
 from typing import Any
@@ -8,14 +8,15 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from sudoku_interp.diagnosis import components
-from sudoku_interp.diagnosis.records import CaseRecord, Report
+from sudoku_interp.diagnosis.mechanism import favourite
+from sudoku_interp.diagnosis.records import CaseRecord, Mechanism, Report
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.statistics import Estimate, accuracy_interval
-from sudoku_interp.extras.editing.repair import USUAL_PUZZLES
 from sudoku_interp.methods.attention_patterns import AttentionResult
 from sudoku_interp.plotting.style import figure_html
-from sudoku_interp.report import figures, headline, wording
+from sudoku_interp.report import figures, narrator, wording
 from sudoku_interp.report.explorer import Exploration
+from sudoku_interp.report.sentences.cause import agree
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.conditions import HELD_OUT, USUAL_HELD_OUT, USUAL_WITHIN, WITHIN
 from sudoku_interp.tasks.vocabulary import text_lines, to_words
@@ -41,7 +42,7 @@ def _set_name(name: str) -> str:
 
 def _picture(figure: Figure, description: str) -> Markup:
     width = round(figure.get_figwidth() * _PIXELS_AN_INCH)
-    image = figure_html(figures.in_words(figure), description)
+    image = figure_html(figure, description)
     return Markup(f'<div class="scrolls"><div style="min-width:{width}px">{image}</div></div>')
 
 
@@ -57,15 +58,15 @@ def _templates() -> Environment:
     environment.filters.update(
         percent=wording.percent,
         rate=wording.rate,
+        logits=wording.logits,
         role=wording.describe_role,
+        site=wording.describe_site,
         component=wording.describe_component,
-        and_list=wording.and_list,
-        in_words=wording.in_words,
-        favourite=headline.favourite,
-        units=headline.units_of,
+        favourite=favourite,
         set_name=_set_name,
     )
     environment.tests["traced"] = lambda case: case.get("wrong_token") or case.get("repair")
+    environment.tests["about_a_wrong_token"] = lambda case: case.get("wrong_token")
     return environment
 
 
@@ -120,19 +121,17 @@ def _blocker_boards(shown: AttentionResult, case: CaseRecord) -> list[dict[str, 
     ]
 
 
-def render_report(report: Report, results: Results) -> str:
+def render_report(report: Report, headline: str, results: Results) -> str:
     told: list[CaseRecord] = []
     agreeing: list[CaseRecord] = []
-    for case in report["cases"] if report["verdict"] != "not learned" else []:
-        if case["falls"]:
-            (agreeing if any(headline.agree(case, one) for one in told) else told).append(case)
+    for case in narrator.falling_cases(report):
+        (agreeing if any(agree(case, one) for one in told) else told).append(case)
     shown, many, explorer = map(results.get, ("figure-2", "attention", "explorer"))
     digit = next((case["digit"] for case in report["cases"] if case["digit"]), None)
-    values: dict[str, Any] = dict.fromkeys(
-        ("mechanism", "circuit", "edit", "example", "widget", "boards")
-    )
+    values: dict[str, Any] = dict.fromkeys(("mechanism", "example", "widget", "boards"))
     if isinstance(shown, AttentionResult) and isinstance(many, AttentionResult):
-        digit, layer = digit or 1, many.blocker_layer
+        digit = digit or 1
+        layer = many.blocker_layer
         view = Markup(shown.circuitsvis(layer, digit - 1).html)
         values["widget"] = {"digit": digit, "layer": layer, "html": view}
         values["example"] = _example(shown, explorer, digit)
@@ -142,6 +141,8 @@ def render_report(report: Report, results: Results) -> str:
         .get_template("report.html.jinja")
         .render(
             values | dict(report),
+            headline=headline,
+            paragraphs=narrator.write_paragraphs(report),
             results=results,
             told=told,
             agreeing=agreeing,
@@ -149,18 +150,18 @@ def render_report(report: Report, results: Results) -> str:
             whole_replies=_accuracies(report, strict=False),
             explorer=explorer and Markup(explorer._repr_html_()),
             picture=_picture,
-            plot_shift=figures.plot_shift,
+            figures=figures,
             rule={
                 "components": components.MOST_COMPONENTS,
                 "share": components.LOCALISED,
                 "random": components.BEATS_RANDOM,
             },
-            repair_puzzles=USUAL_PUZZLES,
             HYPOTHESES=wording.HYPOTHESES,
         )
     )
 
 
-def render_summary(report: Report) -> str:
+def render_summary(headline: str, finding: list[str], mechanism: Mechanism | None) -> str:
     """Return what a notebook shows: the headline, the mechanism, and the finding folded away."""
-    return _templates().get_template("summary.html.jinja").render({"mechanism": None, **report})
+    template = _templates().get_template("summary.html.jinja")
+    return template.render(headline=headline, finding=finding, mechanism=mechanism)

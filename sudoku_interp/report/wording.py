@@ -1,7 +1,5 @@
 """The words for roles, components and numbers that every part of a report shares."""
 
-import re
-
 from sudoku_interp.diagnosis.records import Component
 from sudoku_interp.engine.statistics import Estimate
 
@@ -63,16 +61,28 @@ def percent(estimate: Estimate, places: int = 0) -> str:
     return f"{rate(estimate['value'], places)} ({bounds(estimate, places)})"
 
 
+def logits(estimate: Estimate) -> str:
+    """Return an estimate such as "9.8 (9.1 to 10.4)"."""
+    return "{value:.1f} ({low:.1f} to {high:.1f})".format(**estimate)
+
+
 def and_list(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def describe_role(role: str) -> str:
     """Return words such as "the prompt's digit", or "line 2's row number"."""
-    if line := re.fullmatch(r"line(\d)\.(\w+)", role):
-        part = "column number" if line[2] == "readout" else ROLES[line[2]]
-        return f"line {line[1]}'s " + part.removeprefix("the line's ")
+    line, _, part = role.rpartition(".")
+    if line:
+        words = "column number" if part == "readout" else ROLES[part].removeprefix("the line's ")
+        return f"line {line.removeprefix('line')}'s {words}"
     return ROLES.get(role, f"the {role} token")
+
+
+def describe_site(name: str) -> str:
+    """Return a site's name, such as "L2H0 at readout", with its role in words."""
+    unit, _, role = name.rpartition(" at ")
+    return f"{unit} at {describe_role(role)}"
 
 
 def name_unit(part: Component) -> str:
@@ -102,18 +112,11 @@ _LABELS = {
     "solution_word": '"solution"',
     "goal_row_word": 'goal\'s "row"',
     "goal_column_word": 'goal\'s "column"',
-    "resid_pre": "stream",
-    "mlp_out": "MLP",
 }
 
 
-def in_words(text: str, is_label: bool = False) -> str:
-    """Return a text with words in place of the code names of roles and kinds of site."""
-
-    def words(match: re.Match[str]) -> str:
-        line, name = match.groups()
-        if not is_label and name in ROLES and (name in _LABELS or "_" in name):
-            return describe_role(match[0])
-        return (f"line {line} " if line else "") + _LABELS.get(name, name.replace("_", " "))
-
-    return re.sub(r"\b(?:line(\d)\.)?(?!candidate digit)([a-z_]+)\b", words, text)
+def label_role(role: str) -> str:
+    """Return a role in words that fit on an axis, such as "line 2 read-out"."""
+    line, _, part = role.rpartition(".")
+    label = _LABELS.get(part, part.replace("_", " "))
+    return f"line {line.removeprefix('line')} {label}" if line else label

@@ -61,7 +61,13 @@ def _report(report: Header) -> None:
     for part in filter(None, (report, report.get("edit"))):
         part["accuracy"] = _renamed(part["accuracy"])
     for case in report["cases"]:
-        case["usual_final_answer"], case["final_answer"] = case["final_answer"], None
+        case["usual_final_answer"] = case["final_answer"]
+        case["final_answer"] = None
+        # Version 1 kept a case's verdict with its patching, and had no circuit or edit.
+        if "verdict" in (case.get("repair") or {}):
+            case.setdefault("verdict", case["repair"]["verdict"])
+    report.setdefault("circuit", None)
+    report.setdefault("edit", None)
 
 
 def _sweep(index: Header) -> None:
