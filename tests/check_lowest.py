@@ -18,7 +18,7 @@ TESTS = (
     "sudoku",
     "test_properties.py",
     "methods/test_plots.py",
-    "diagnosis/test_headline.py",
+    "report/test_narrator.py",
 )
 
 

@@ -164,7 +164,7 @@ class Unnamed(si.Split):
     ("call", "message"),
     [
         (
-            lambda out: train(si.Condition("c", Unnamed()), out, recipe="fast"),
+            lambda out: train(si.Condition("c", Unnamed()), out, recipe="fast-2"),
             "Unnamed is not registered",
         ),
         (

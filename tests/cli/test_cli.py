@@ -9,7 +9,9 @@ from conftest import GRID, tiny_recipe
 import sudoku_interp as si
 from sudoku_interp.cli.app import main
 
-ASK = ["ask", "digits-padded", "--grid", GRID, "--cell", "1,2", "--digit", "3", "--house", "row"]
+SMALL = ["--recipe", "fast-2"]
+QUESTION = ["--grid", GRID, "--cell", "1,2", "--digit", "3", "--house", "row"]
+ASK = ["ask", "digits-padded", *SMALL, *QUESTION]
 
 
 @pytest.fixture
@@ -68,34 +70,32 @@ def test_train_then_evaluate_and_ask(run, monkeypatch):
     scored = json.loads(run("evaluate", "run", "--problems", 6, "--json").out)
     assert scored["scores"] == json.loads(output.out)["scores"]
     assert scored["held_out"] == "goal rows 1 and 6"
-    assert "malformed" in run("ask", "run", *ASK[2:]).out
+    assert "malformed" in run("ask", "run", *QUESTION).out
 
 
 def test_evaluate_on_puzzles(run, tmp_path):
     (tmp_path / "grids").write_text(str(GRID))
-    scores = json.loads(run("evaluate", "digits-padded", "--puzzles", "grids", "--json").out)[
-        "scores"
-    ]
+    output = run("evaluate", "digits-padded", *SMALL, "--puzzles", "grids", "--json")
+    scores = json.loads(output.out)["scores"]
     questions = 3 * sum(len(GRID.candidates((r, c))) for r in range(1, 7) for c in range(1, 7))
     assert scores["usual_within"]["n"] + scores["usual_held_out"]["n"] == questions
 
 
 @pytest.mark.slow
 def test_localise_takes_the_seed_that_fails_most(run, tmp_path):
-    output = run("localise", "--twins", 2, "--json")
+    output = run("localise", *SMALL, "--twins", 2, "--json")
     report = json.loads(output.out)
-    newest = "digits-unpadded", si.RECIPES["fast"].name
     unpadded = [
         m.provenance
         for m in si.shipped_models()
-        if (m.provenance.condition.name, m.recipe) == newest
+        if (m.provenance.condition.name, m.recipe) == ("digits-unpadded", "fast-2")
     ]
-    worst = min(unpadded, key=lambda record: record.scores["held_out"]["whole_sequence"])
+    worst = min(unpadded, key=lambda record: record.scores["held_out"]["final_answer"])
     assert report["model"]["seed"] == worst.seed
     assert "fails most" in report["finding"][0]
     (folder,) = (tmp_path / "reports").iterdir()
     assert json.loads((folder / "report.json").read_text()) == report
-    assert "--overwrite" in run("localise", "--out", folder, status=2).err
+    assert "--overwrite" in run("localise", *SMALL, "--out", folder, status=2).err
 
 
 @pytest.mark.slow
@@ -121,7 +121,7 @@ def test_localise_prints_the_headline_and_a_table_unless_verbose(run, tmp_path):
         ([*ASK, "--grid", "absent.csv"], "cannot read absent.csv"),
         ([*ASK, "--grid", "." * 300], "found 300 cells"),
         (["evaluate", "digits"], "unknown model 'digits'"),
-        (["evaluate", "digits-padded", "--device", "gpu"], "unknown device 'gpu'"),
+        (["evaluate", "digits-padded", *SMALL, "--device", "gpu"], "unknown device 'gpu'"),
         (["localise", "--puzzles", "absent"], "cannot read absent"),
         (["localise", "--seed", "77"], "not 77"),
         (["train", "digit-padded", "--out", "x"], "Did you mean 'digits-padded'"),
@@ -166,4 +166,4 @@ def test_a_name_that_is_shipped_and_also_a_run_here_is_refused(run):
     assert "./digits-padded" in run("evaluate", "digits-padded", status=2).err
     few = "--problems", "2"
     assert run("evaluate", "./digits-padded", *few).out.startswith("digits-hs-only")
-    assert run("evaluate", "digits-padded", "--seed", "0", *few).out.startswith("digits-padded")
+    assert run("evaluate", "digits-padded", *SMALL, *few).out.startswith("digits-padded")

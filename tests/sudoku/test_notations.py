@@ -217,3 +217,9 @@ def test_rows_with_spaces_are_refused_where_an_empty_row_could_be_a_gap():
 
 def test_outside_samples_with_spaces_and_line_breaks():
     assert [read_grids(path) for path in outside_data("unread").iterdir()] == [[GRID]] * 2
+
+
+def test_a_huge_line_is_refused(tmp_path):
+    (tmp_path / "line").write_text("1." * 9_500_000)
+    with pytest.raises(InputError, match="line 1 is over 200,000 characters"):
+        read_grids(tmp_path / "line")

@@ -182,7 +182,7 @@ def test_naked_singles_mostly_ask_about_empty_cells():
     assert set(problems.digits) == set(range(1, 7))
 
 
-@pytest.mark.parametrize("base", ["fast", "paper"])
+@pytest.mark.parametrize("base", ["fast-2", "paper"])
 @pytest.mark.parametrize("name", si.CONDITIONS)
 def test_nothing_leaks_from_training_to_test(name, base):
     condition = si.CONDITIONS[name]

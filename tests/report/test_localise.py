@@ -1,3 +1,5 @@
+"""Whole diagnoses, and the reports that they write."""
+
 import html
 import json
 import re
@@ -8,12 +10,9 @@ import pytest
 from conftest import GRID, outside_data, tiny_recipe
 
 import sudoku_interp as si
-from sudoku_interp import Grid, InputError, Site
+from sudoku_interp import Grid, InputError
 from sudoku_interp.diagnosis.cases import Case
-from sudoku_interp.diagnosis.components import random_sets
-from sudoku_interp.diagnosis.mistakes import first_mistakes
-from sudoku_interp.diagnosis.sources import make_sources
-from sudoku_interp.report.wording import describe_component, in_words, rate
+from sudoku_interp.report.wording import describe_component, describe_site
 from sudoku_interp.storage.shipped import most_failing
 
 
@@ -49,8 +48,7 @@ def test_it_weighs_hypotheses_traces_a_circuit_and_tries_an_edit(diagnosis):
     assert [row["hypothesis"] for row in rows] == ["addressing", "transport", "matching", "context"]
     assert report["circuit"]["faithfulness"]["value"] > 0.3
     assert all(
-        html.escape(in_words(step["name"])).replace("&#x27;", "&#39;") in page
-        for step in report["circuit"]["steps"]
+        describe_site(step["name"]) in html.unescape(page) for step in report["circuit"]["steps"]
     )
     assert all(f"\n{part}" in diagnosis.finding for part in ("Cause, digit", "Circuit:", "Edit:"))
     before, after = (
@@ -75,7 +73,8 @@ def test_the_finding_follows_the_model_when_its_heads_are_renumbered(diagnosis):
 
 
 def test_a_model_that_generalises_gets_no_failure():
-    digits = [m for m in si.shipped_models() if m.provenance.condition.split.kind == "digits"]
+    small = [m for m in si.shipped_models() if m.recipe in ("fast-1", "fast-2")]
+    digits = [m for m in small if m.provenance.condition.split.kind == "digits"]
     best = max(digits, key=lambda m: m.provenance.scores["held_out"]["whole_sequence"])
     found = si.localise(load(best), n_twins=3)
     assert found.verdict == "no failure"
@@ -153,81 +152,6 @@ def test_one_grid_is_enough_and_a_grid_without_twins_skips_them(failing):
     assert "Accuracy" in found.to_html()
     with pytest.raises(InputError, match="nothing to ask"):
         si.localise(failing, [Grid("123456456123231564564231312645645312")])
-
-
-def test_choosing_and_confirming_share_no_puzzle():
-    grids = [problem.grid for problem in si.hidden_singles(100)]
-    for puzzles in (None, [*grids, *(grid.rotate() for grid in grids)]):
-        sources = make_sources(puzzles, 0)
-        first, second = (
-            s.twins(200, None, 1).blocked.grids > 0 for s in (sources.choose, sources.confirm)
-        )
-        assert not {row.tobytes() for row in first} & {row.tobytes() for row in second}
-
-
-@pytest.mark.parametrize(
-    ("held_out", "n", "naked", "falls", "fails"),
-    [(0.85, 1000, 0.99, True, True), (0.86, 1000, 1, False, False), (0.5, 1000, 0.9, True, False)],
-)
-@pytest.mark.parametrize("falling", ["held_out", "usual_held_out"])
-def test_the_rule_for_failing(held_out, n, naked, falls, fails, falling):
-    def score(value):
-        return {"n": n, "whole_sequence": value, "final_answer": value}
-
-    scores = {
-        **dict.fromkeys(
-            ["within", "held_out/digit 4", "usual_within", "usual_held_out/digit 4"], score(1.0)
-        ),
-        f"{falling}/digit 4": score(held_out),
-        "naked_single/digit 4": score(naked),
-    }
-    entry = Case(si.Split("digits", (4,)), 4).accuracy(scores)
-    assert (entry["falls"], entry["fails"]) == (falls, fails)
-
-
-@pytest.mark.parametrize(
-    ("role", "word", "kind"),
-    [
-        ("line2.row_word", "box", "a fixed word"),
-        ("solution", "3", "the final answer"),
-        ("question", "is_filled", "the question word"),
-        ("line3.readout", "no", "a line's row or column number"),
-    ],
-)
-def test_a_planted_mistake_is_found_where_it_was_planted(role, word, kind):
-    model, problems = (
-        si.HookedSudokuTransformer.from_pretrained("digits-unpadded"),
-        si.hidden_singles(6, si.Scope(digits=(1,))),
-    )
-
-    def plant(module, inputs, logits):
-        logits[:, 35 + problems.format.position(role), model.to_single_token(word)] += 1000
-
-    model.unembed.register_forward_hook(plant)
-    found = first_mistakes(model, problems)
-    assert (found["by_role"], found["by_kind"], found["mostly_elsewhere"]) == (
-        {role: 6},
-        {kind: 6},
-        True,
-    )
-
-
-def test_only_a_perfect_score_reads_100():
-    assert [rate(x) for x in (1, 0.9995, 0.442, -0.0001, 1.2)] == [
-        "100.0%",
-        "99.9%",
-        "44.2%",
-        "0.0%",
-        "120.0%",
-    ]
-
-
-def test_random_sets_match_size_and_layers(model):
-    chosen = (Site("z", 0, "row", 1), Site("mlp_out", 2, "row"))
-    pool = si.make_sites(model, "row", ["z", "mlp_out"])
-    for group in random_sets(chosen, pool, np.random.default_rng(0)):
-        assert [site.layer for site in group] == [0, 2]
-        assert group != chosen
 
 
 @pytest.mark.slow
