@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import fields
 from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
@@ -80,8 +79,3 @@ def plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(plain, value))
     return value.item() if isinstance(value, np.generic) else value
-
-
-def make_fields_plain(settings: Any) -> None:
-    for field in fields(settings):
-        object.__setattr__(settings, field.name, plain(getattr(settings, field.name)))

@@ -1,25 +1,19 @@
 """The shape of a model."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from transformer_lens.config import TransformerLensConfig
 
-from sudoku_interp.errors import (
-    InputError,
-    check_choice,
-    check_float,
-    check_int,
-    listed,
-    make_fields_plain,
-)
+from sudoku_interp.errors import InputError, check_int
+from sudoku_interp.fields import AS_TUPLE, Amount, Count, Share, checked
 from sudoku_interp.sudoku.geometry import N_CELLS
+from sudoku_interp.tasks import model_settings
 from sudoku_interp.tasks.vocabulary import D_VOCAB, MAX_TEXT
 
 _STORED = (
     *("d_model", "n_heads", "d_head", "d_mlp", "n_layers", "norm", "final_norm", "dropout", "eps"),
-    *("positions", "alibi_scale", "srl_labels", "srl_seed", "own_digits"),
-    *("question_supplied", "grid_sees_prompt", "new_words"),
+    *("srl_labels", "srl_seed", "new_words", *model_settings.NAMES),
 )
 #: TransformerLens's settings that our model has only one value of, with what to use instead.
 _FIXED = {
@@ -33,56 +27,46 @@ _FIXED = {
 }
 #: About 200 times the paper's model.
 MOST_WEIGHTS = 500_000_000
-_MOST_LAYERS, _MOST_HEADS, _MOST_LABELS = 1000, 1024, 100_000
 
 
-@dataclass(repr=False)
+@checked(frozen=False, repr=False)
 class SudokuConfig(TransformerLensConfig):
     """The defaults are the `fast-1` recipe's. `d_head` defaults to `d_model // n_heads`."""
 
-    d_model: int = 128
+    d_model: Count = 128
     d_head: int = -1
-    n_layers: int = 3
+    n_layers: Annotated[Count, Field(le=1000)] = 3
     n_ctx: int = N_CELLS + MAX_TEXT
-    n_heads: int = 4
-    d_mlp: int = 256
-    d_vocab: int = D_VOCAB
+    n_heads: Annotated[Count, Field(le=1024)] = 4
+    d_mlp: Count = 256
+    d_vocab: Annotated[int, Field(ge=D_VOCAB)] = D_VOCAB
+    #: A name, or a `torch.device`.
+    device: Any = None
     default_prepend_bos: bool = False
+    eps: Amount = 1e-5
+    act_fn: Literal["relu"] = "relu"
     use_hook_mlp_in: bool = False
     norm: Literal["pre", "post"] = "post"
     final_norm: bool = True
-    dropout: float = 0.0
-    #: A key of `positions.SCHEMES`.
-    positions: str = "sinusoidal"
-    alibi_scale: float = 1.0
+    dropout: Share = 0.0
+    positions: model_settings.PositionScheme = "sinusoidal"
+    alibi_scale: model_settings.AlibiScale = 1.0
     #: Sorted random labels are drawn from this many: in eval mode, by this seed and the puzzle.
-    srl_labels: int = 100
-    srl_seed: int = 0
-    #: Whether a numeral after the word "digit" is embedded by `embed.W_candidate`.
-    own_digits: bool = False
-    #: Whether `can_contain` or `is_filled` is part of the prompt, and not written by the model.
-    question_supplied: bool = False
-    #: Whether the cells attend to the prompt, up to its digit, as well as to each other.
-    grid_sees_prompt: bool = False
+    srl_labels: Annotated[int, Field(ge=MAX_TEXT, le=100_000)] = 100
+    srl_seed: Annotated[int, Field(ge=0, le=2**63 - 1)] = 0
+    own_digits: model_settings.OwnDigits = False
+    question_supplied: model_settings.QuestionSupplied = False
+    grid_sees_prompt: model_settings.GridSeesPrompt = False
     #: The words of a user's own tasks, whose ids follow the built-in ones.
-    new_words: tuple[str, ...] = ()
+    new_words: Annotated[tuple[str, ...], AS_TUPLE] = ()
 
     def __post_init__(self) -> None:
-        make_fields_plain(self)
         for name, (only, advice) in _FIXED.items():
             if getattr(self, name) != only:
                 raise InputError(
                     f"this model does not take {name}={getattr(self, name)!r}. {advice}".strip()
                 )
-        self.new_words = tuple(listed(self.new_words))
-        self.d_vocab = max(
-            check_int("d_vocab", self.d_vocab, D_VOCAB), D_VOCAB + len(self.new_words)
-        )
-        check_float("eps", self.eps, 0)
-        for name in ("d_model", "d_mlp"):
-            check_int(name, getattr(self, name), 1)
-        check_int("n_heads", self.n_heads, 1, _MOST_HEADS)
-        check_int("n_layers", self.n_layers, 1, _MOST_LAYERS)
+        self.d_vocab = max(self.d_vocab, D_VOCAB + len(self.new_words))
         if self.d_model % 2:
             raise InputError(
                 f"d_model must be even, half for rows and half for columns: {self.d_model}."
@@ -99,14 +83,6 @@ class SudokuConfig(TransformerLensConfig):
                 f"this model would have {self.matrix_weights:,} weights; "
                 f"the limit is {MOST_WEIGHTS:,}."
             )
-        check_int("srl_labels", self.srl_labels, MAX_TEXT, _MOST_LABELS)
-        check_int("srl_seed", self.srl_seed, 0, 2**63 - 1)
-        check_choice("norm", self.norm, ("pre", "post"))
-        check_choice("act_fn", self.act_fn, ("relu",))
-        for name in ("question_supplied", "grid_sees_prompt"):
-            check_choice(f"value of {name}:", getattr(self, name), (True, False))
-        check_float("dropout", self.dropout, 0, 1)
-        check_float("alibi_scale", self.alibi_scale, 0)
         super().__post_init__()
 
     @property

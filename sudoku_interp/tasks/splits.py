@@ -3,41 +3,33 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
 from jaxtyping import Bool
+from pydantic import Field
 
 from sudoku_interp.errors import InputError, check_choice, check_int, listed, plain
+from sudoku_interp.fields import AS_TUPLE, DISTINCT, checked
 from sudoku_interp.registry import Registry
 from sudoku_interp.sudoku.geometry import DIGITS, HOUSES, ROW_OF, SIZE, House
 from sudoku_interp.tasks.batch import Problems
 
 _KINDS = ("all", "rows", "columns", "digits")
+T = TypeVar("T")
+_Some = Annotated[tuple[T, ...], Field(min_length=1), AS_TUPLE, DISTINCT]
+_OneToSix = Annotated[int, Field(ge=1, le=SIZE)]
 
 
-@dataclass(frozen=True)
+@checked()
 class Scope:
     """The candidate digits, goal rows and houses that Hidden Singles may have."""
 
-    digits: tuple[int, ...] = DIGITS
-    rows: tuple[int, ...] = DIGITS
-    houses: tuple[House, ...] = HOUSES
+    digits: _Some[_OneToSix] = DIGITS
+    rows: _Some[_OneToSix] = DIGITS
+    houses: _Some[House] = HOUSES
     #: A further test, which takes problems and returns one bool for each.
     where: Callable[[Problems], Bool[np.ndarray, "n"]] | None = field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        for name in ("digits", "rows", "houses"):
-            values = tuple(dict.fromkeys(map(plain, listed(getattr(self, name)))))
-            if not values:
-                raise InputError(f"a scope needs at least one of its {name}.")
-            object.__setattr__(self, name, values)
-        for digit in self.digits:
-            check_int("digit", digit, 1, SIZE)
-        for row in self.rows:
-            check_int("row", row, 1, SIZE)
-        for house in self.houses:
-            check_choice("house", house, HOUSES)
 
     def contains(self, problems: Problems) -> Bool[np.ndarray, "n"]:
         return (

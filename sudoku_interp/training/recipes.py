@@ -1,86 +1,84 @@
 """How big a model is and how it is optimised. Any recipe trains any condition."""
 
-from collections.abc import Sized
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
+from typing import Annotated, Literal
 
-from sudoku_interp.errors import (
-    InputError,
-    check_choice,
-    check_float,
-    check_int,
-    make_fields_plain,
-    plain,
-)
+from pydantic import Field
+
+from sudoku_interp.errors import check_int
+from sudoku_interp.fields import AS_TUPLE, Amount, Count, Share, checked
 from sudoku_interp.registry import Registry
 from sudoku_interp.sudoku.sampling import MOST_CLUMPING
 from sudoku_interp.tasks.generate import EMPTY_CELL_ODDS, MOST_PROBLEMS
 
+_Size = Annotated[Count, Field(le=MOST_PROBLEMS)]
+_Beta = Annotated[float, Field(ge=0, lt=1)]
 
-@dataclass(frozen=True)
+
+@checked()
 class Recipe:
     """A named recipe never changes: a better one gets the next version."""
 
     name: str
-    d_model: int
-    n_heads: int
-    d_mlp: int
-    n_layers: int
+    d_model: Count
+    n_heads: Count
+    d_mlp: Count
+    n_layers: Count
     norm: Literal["pre", "post"]
     final_norm: bool
-    dropout: float
+    dropout: Share
 
     #: Examples of each task in an update.
-    batch_size: int
+    batch_size: _Size
     #: Whether each grid of a batch carries one text of every task, so that it is computed once.
     shared_grids: bool
     #: Sizes of the data sets. With shared grids, each subtask has one problem a Hidden Single.
-    hidden_singles: int
-    hidden_singles_alone: int
-    subtask_problems: int
+    hidden_singles: _Size
+    hidden_singles_alone: _Size
+    subtask_problems: _Size
     #: The weight of a yes or no in the loss; other tokens weigh 1.
-    answer_weight: float
+    answer_weight: Amount
 
-    adam_lr: float
-    adam_betas: tuple[float, float]
+    adam_lr: Amount
+    adam_betas: Annotated[tuple[_Beta, _Beta], AS_TUPLE]
     #: Muon's rate on the blocks' matrices. At 0, Adam trains them too.
-    muon_lr: float
-    muon_momentum: float
+    muon_lr: Amount
+    muon_momentum: Share
     #: The largest gradient norm, or 0 for no clipping.
-    clip: float
+    clip: Amount
 
-    updates: int
-    warmup: int
+    updates: Count
+    warmup: Annotated[int, Field(ge=0)]
     #: The share of `updates` over which the rate falls linearly to zero.
-    decay_share: float
+    decay_share: Share
     #: The decay waits for this whole-sequence validation accuracy, up to `max_updates` in all.
-    decay_accuracy: float
+    decay_accuracy: Share
     max_updates: int
     #: The share of `updates` for which a curriculum trains the subtasks alone.
-    curriculum_share: float
+    curriculum_share: Share
 
-    validate_every: int
-    validation_size: int
-    test_size: int = 2000
+    validate_every: Count
+    validation_size: _Size
+    test_size: _Size = 2000
 
     #: A run that ends below this validation accuracy on any trained task goes back to the full
     #: rate and decays again, up to `max_updates` in all.
-    goal_accuracy: float = 0.0
+    goal_accuracy: Share = 0.0
     #: A curriculum keeps to the subtasks until both reach this validation accuracy, for at most
     #: half of `max_updates`.
-    curriculum_accuracy: float = 0.0
+    curriculum_accuracy: Share = 0.0
     #: Adam's rate on the embeddings, as a multiple of `adam_lr`.
-    embedding_rate: float = 1.0
+    embedding_rate: Amount = 1.0
     #: An update shrinks the blocks' matrices by this times their learning rate.
-    weight_decay: float = 0.0
+    weight_decay: Amount = 0.0
     #: How much likelier a Naked Single in training is to ask about an empty cell than a filled one.
-    empty_cell_odds: float = EMPTY_CELL_ODDS
+    empty_cell_odds: Annotated[float, Field(ge=0.001)] = EMPTY_CELL_ODDS
     #: How strongly a training grid's clues may gather in some rows, columns and digits.
-    clumping: float = 0.0
+    clumping: Annotated[Amount, Field(le=MOST_CLUMPING)] = 0.0
     #: Multiplies ALiBi's usual slopes, unless the condition has a scale of its own.
-    alibi_scale: float = 1.0
+    alibi_scale: Amount = 1.0
     #: The standard deviation of the words' first embeddings. The cells' is 1.
-    word_scale: float = 1.0
+    word_scale: Amount = 1.0
     #: Whether `can_contain` or `is_filled` is part of the prompt, unless the condition says.
     question_supplied: bool = False
     #: Whether a condition's "alibi" covers the cells as well as the words, as "alibi-whole" does.
@@ -92,32 +90,7 @@ class Recipe:
     loss_on_supplied: bool = False
 
     def __post_init__(self) -> None:
-        make_fields_plain(self)
-        if not isinstance(self.adam_betas, Sized) or len(self.adam_betas) != 2:
-            raise InputError(f"adam_betas must be two numbers, not {self.adam_betas!r}.")
-        object.__setattr__(self, "adam_betas", plain(tuple(self.adam_betas)))
-        for beta in self.adam_betas:
-            check_float("each of adam_betas", beta, 0, 0.999999)
-        readings = ("question_supplied", "alibi_covers_grid", "equal_layers", "loss_on_supplied")
-        for name in ("final_norm", "shared_grids", *readings):
-            check_choice(f"value of {name}:", getattr(self, name), (True, False))
-        sizes = ("hidden_singles", "hidden_singles_alone", "subtask_problems", "batch_size")
-        for name in (*sizes, "validation_size", "test_size"):
-            check_int(name, getattr(self, name), 1, MOST_PROBLEMS)
-        for name in ("updates", "validate_every"):
-            check_int(name, getattr(self, name), 1)
-        check_int("warmup", self.warmup, 0)
         check_int("max_updates", self.max_updates, self.updates)
-        for name in ("decay_share", "decay_accuracy", "curriculum_share", "muon_momentum"):
-            check_float(name, getattr(self, name), 0, 1)
-        for name in ("adam_lr", "muon_lr", "clip", "answer_weight"):
-            check_float(name, getattr(self, name), 0)
-        for name in ("embedding_rate", "weight_decay", "alibi_scale", "word_scale"):
-            check_float(name, getattr(self, name), 0)
-        for name in ("goal_accuracy", "curriculum_accuracy"):
-            check_float(name, getattr(self, name), 0, 1)
-        check_float("clumping", self.clumping, 0, MOST_CLUMPING)
-        check_float("empty_cell_odds", self.empty_cell_odds, 0.001)
 
     def _register(self, name: str) -> "Recipe":
         return RECIPES.add(name, replace(self, name=name))

@@ -1,14 +1,17 @@
 """Everything that determines a run."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, Self
+from dataclasses import asdict, replace
+from typing import Annotated, Any, Literal, Self
 
 import torch
+from pydantic import Field, InstanceOf
 
-from sudoku_interp.errors import InputError, check_choice, check_int, make_fields_plain
+from sudoku_interp.errors import InputError, check_choice
+from sudoku_interp.fields import Count, checked
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.positions import SCHEMES
 from sudoku_interp.sudoku.sampling import Pool
+from sudoku_interp.tasks import model_settings
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.conditions import Condition
 from sudoku_interp.tasks.scored_sets import generated_sets
@@ -16,6 +19,7 @@ from sudoku_interp.tasks.splits import Split
 from sudoku_interp.training.recipes import Recipe
 
 Precision = Literal["float32", "bfloat16"]
+_Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]
 
 #: Compiling takes a minute or two and saves milliseconds an update, so a shorter run is not repaid.
 _UPDATES_TO_REPAY_COMPILING = 20_000
@@ -32,33 +36,26 @@ def best_precision(device: torch.device) -> Precision:
     return "bfloat16" if native else "float32"
 
 
-@dataclass(frozen=True)
+@checked()
 class Settings:
-    condition: Condition
-    recipe: Recipe
-    seed: int
+    condition: InstanceOf[Condition]
+    recipe: InstanceOf[Recipe]
+    seed: _Seed
     precision: Precision
     #: An exact number of updates, in place of the recipe's own rule.
-    steps: int | None = None
+    steps: Count | None = None
     #: Where the problems for the final scores come from. A trial of a recipe uses "validation".
     pool: Pool = "test"
     #: A hash of the model that the run began from, if there was one.
     start: str | None = None
     #: Draws the problems, their order and the dropout, where `seed` draws the first weights alone.
-    data_seed: int | None = None
+    data_seed: _Seed | None = None
 
     def __post_init__(self) -> None:
-        make_fields_plain(self)
         self.condition.split.require_registered()
-        check_int("the seed", self.seed, 0, 2**32 - 1)
-        if self.data_seed is not None:
-            check_int("the data seed", self.data_seed, 0, 2**32 - 1)
         if self.data_seed == self.seed:
             object.__setattr__(self, "data_seed", None)
-        check_choice("precision", self.precision, ("float32", "bfloat16"))
         check_choice("pool", self.pool, ("test", "validation"))
-        if self.steps is not None:
-            check_int("steps", self.steps, 1)
         SCHEMES.find(self.config().positions)
         if self.condition.naked_shift and self.condition.positions == "srl-learned":
             raise InputError(
@@ -67,27 +64,22 @@ class Settings:
 
     def config(self) -> SudokuConfig:
         recipe = self.recipe
-        n_heads = check_int("n_heads", recipe.n_heads, 1)
-        positions = self.condition.positions
-        if positions == "alibi" and recipe.alibi_covers_grid:
-            positions = "alibi-whole"
+        chosen = {name: self._reading(name) for name in model_settings.NAMES}
+        if chosen["positions"] == "alibi" and recipe.alibi_covers_grid:
+            chosen["positions"] = "alibi-whole"
         return SudokuConfig(
             # Rounded up, so that a changed width suits every version of a recipe.
-            d_head=-(-check_int("d_model", recipe.d_model, 1) // n_heads),
+            d_head=-(-recipe.d_model // recipe.n_heads),
             d_model=recipe.d_model,
-            n_heads=n_heads,
+            n_heads=recipe.n_heads,
             d_mlp=recipe.d_mlp,
             n_layers=recipe.n_layers,
             norm=recipe.norm,
             final_norm=recipe.final_norm,
             dropout=recipe.dropout,
-            positions=positions,
-            alibi_scale=self._reading("alibi_scale"),
-            own_digits=self.condition.own_digits,
-            question_supplied=self._reading("question_supplied"),
-            grid_sees_prompt=self.condition.grid_sees_prompt,
             new_words=self.condition.new_words,
             device="cpu",
+            **chosen,
         )
 
     def _reading(self, name: str) -> Any:
