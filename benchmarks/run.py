@@ -6,7 +6,6 @@ import platform
 from dataclasses import asdict
 from pathlib import Path
 
-import diagnosis
 import edges
 import steps
 import sweeps
@@ -23,11 +22,10 @@ PARTS = {
     "updates": updates.compare_updates,
     "generation": steps.compare_generation,
     "edges": edges.compare_edges,
-    "localise": diagnosis.compare_diagnoses,
     "paths": sweeps.compare_paths,
     "growth": sweeps.growth,
 }
-WITH_TARGETS = ("sweeps", "training", "updates", "generation", "edges", "localise")
+WITH_TARGETS = ("sweeps", "training", "updates", "generation", "edges")
 
 
 def main() -> None:
