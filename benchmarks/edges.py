@@ -37,7 +37,9 @@ def _own_metric(logits: torch.Tensor, pairs: si.Pairs) -> torch.Tensor:
 
 def compare_edges(device: torch.device, size: Size) -> Iterator[Row]:
     """TransformerLens refuses post-norm, so this is a random pre-norm model."""
-    config = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", device=device).cfg
+    config = si.HookedSudokuTransformer.from_pretrained(
+        "digits-unpadded", recipe="fast-2", device=device
+    ).cfg
     smaller: dict[str, Any] = {"n_heads": 2, "n_layers": 2} if size == "tiny" else {}
     torch.manual_seed(0)
     model = si.HookedSudokuTransformer(replace(config, norm="pre", **smaller)).eval()
@@ -50,7 +52,7 @@ def compare_edges(device: torch.device, size: Size) -> Iterator[Row]:
     clean, corrupt = (
         model.to_tokens(side)[:, : pairs.readout[0] + 1] for side in (pairs.recipient, pairs.donor)
     )
-    options: dict[str, Any] = {"steps": 1, "sizes": [], "random": 0}
+    options: dict[str, Any] = {"ranking": "gradients", "steps": 1, "sizes": [], "random": 0}
     ours = timed(lambda: si.trace_edges(model, pairs, fresh, **options), device, 2)
     by_edge = lens.EdgeAttributionConfig(granularity="edge")
     theirs = timed(lambda: lens.attribution_patch(model, clean, corrupt, _metric, by_edge), device)

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 from dataclasses import dataclass, fields
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -71,6 +72,10 @@ def features(model, data):
     return found.lost.assign(explained=found.variance_explained, most=found.frequency.max())
 
 
+def edge_curve(model, data, **options):
+    return si.trace_edges(model, data.twins, data.fresh, steps=2, sizes=[9, 40], **options).curve
+
+
 def logits_of(model):
     return model(model.to_tokens(DATA.problems[:2])).flatten().detach()
 
@@ -102,7 +107,9 @@ METHODS = {
     "cross_contexts": lambda m, d: si.cross_contexts(m, d.twins, [4]),
     "match_digits": lambda m, d: si.match_digits(m, d.twins),
     "split_attention": lambda m, d: si.split_attention(m, d.twins),
-    "trace_edges": lambda m, d: si.trace_edges(m, d.twins, d.fresh, steps=2, sizes=[9, 40]).curve,
+    "trace_edges": partial(edge_curve, ranking="gradients"),
+    "pruned edges": edge_curve,
+    "mean-ablated edges": partial(edge_curve, ranking="gradients", ablation="mean"),
     "run_edges": lambda m, d: si.run_edges(m, d.twins, ["embed -> L2H1 K", "L2H1 -> logits"]),
     "find_subspace": lambda m, d: si.find_subspace(m, STREAM, d.train, {"new": d.test}, epochs=2),
     "train_features": features,
@@ -116,7 +123,8 @@ METHODS = {
 }
 #: These fit all their puzzles at once, and refuse a budget that does not hold them.
 LARGE = ("localise", "repair")
-SLOW = (*LARGE, "train_features", "trace_circuit")
+SLOW = (*LARGE, "train_features", "trace_circuit", "pruned edges", "mean-ablated edges")
+BUDGETS = dict.fromkeys(LARGE, 0.4) | {"mean-ablated edges": 0.04}
 CASES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in METHODS]
 
 
@@ -159,7 +167,7 @@ def test_every_public_function_of_a_model_is_covered():
         if inspect.isfunction(function)
         and next(iter(inspect.signature(function).parameters), "") in ("model", "models")
     }
-    assert takes_a_model - {"make_sites"} == METHODS.keys() - {"solve"}
+    assert takes_a_model - {"make_sites"} == METHODS.keys() & functions.keys()
 
 
 def check_invariance(name, model, gigabytes):
@@ -171,7 +179,7 @@ def check_invariance(name, model, gigabytes):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_result_is_the_same_in_any_order_and_budget_and_it_pickles(name, failing):
-    check_invariance(name, failing, 0.4 if name in LARGE else 0.02)
+    check_invariance(name, failing, BUDGETS.get(name, 0.02))
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name not in SLOW])

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from sudoku_interp.circuits.edge_graph import EdgeGraph, edge_name
+from sudoku_interp.circuits.evaluation import faithfulness
 from sudoku_interp.engine import statistics
 from sudoku_interp.engine.result import Result
 from sudoku_interp.errors import InputError, check_float, check_int, check_type
@@ -21,17 +22,6 @@ from sudoku_interp.plotting.graph import draw_graph
 
 #: A picture of more edges than this cannot be read.
 _MOST_DRAWN = 30
-
-
-def faithfulness(
-    gained: Float[np.ndarray, "n"],
-    gap: Float[np.ndarray, "n"],
-    puzzles: statistics.Puzzles,
-    metric: str,
-) -> statistics.Estimate:
-    """Return the share of the gap that is gained, or NaN if there is no clear gap."""
-    share = statistics.share_interval(gained, gap, puzzles, statistics.least_gap(metric))
-    return statistics.as_estimate(share + 0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,20 +44,24 @@ class EdgeResult(Result):
     values: Float[np.ndarray, "size n"]
     random: Float[np.ndarray, "draw size n"]
     puzzles: statistics.Puzzles
-    #: If both sides have one layout, a path must also start at the embeddings to do anything.
+    #: With donors of the same layout, a path must also start at the embeddings to do anything.
     same_layout: bool = False
 
     @cached_property
     def _names(self) -> list[str]:
         return list(map(edge_name, self.senders, self.receivers, self.roles))
 
-    def _on_a_path(self, size: int | None) -> list[int]:
-        """Return the ranks of the circuit's edges."""
+    @cached_property
+    def _graph(self) -> EdgeGraph:
         heads = {name for name in self.senders if "H" in name}
         n_layers = sum(name.endswith("MLP") for name in set(self.senders))
         last = self.roles[self.receivers.index("logits")]
         roles = (*(role for role in dict.fromkeys(self.roles) if role != last), last)
-        graph = EdgeGraph(n_layers, len(heads) // n_layers, roles)
+        return EdgeGraph(n_layers, len(heads) // n_layers, roles)
+
+    def _on_a_path(self, size: int | None) -> list[int]:
+        """Return the ranks of the circuit's edges."""
+        graph = self._graph
         edges = graph.indices(self._names[: self._size(size)])
         is_kept = graph.connected(graph.mask(edges), self.same_layout)[graph.every]
         return np.flatnonzero(is_kept[edges]).tolist()

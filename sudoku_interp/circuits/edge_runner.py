@@ -1,13 +1,13 @@
 """Running a model with only some of its edges, and estimating what each edge is worth.
 
 Each receiver gets a residual stream of its own. A sender adds its output to that stream if their
-edge is in the circuit, and otherwise the output that it had on the donor. Every norm on the way is
-computed afresh for that stream, which makes the result exact under post-norm too.
+edge is in the circuit, and otherwise a stand-in: its output on the donor, its mean, or zero. Every
+norm on the way is computed afresh for that stream, so the result is exact under post-norm too.
 """
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,69 +16,66 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from sudoku_interp.circuits.edge_graph import EdgeGraph, Mask
+from sudoku_interp.circuits.gradients import Point, integrate
 from sudoku_interp.engine.runner import ReadLogits, Run
 from sudoku_interp.engine.sites import hook_name
-from sudoku_interp.errors import InputError
 from sudoku_interp.model.attention import PARTS
 from sudoku_interp.model.devices import send
-from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.layers import LayerNorm, NoNorm
 from sudoku_interp.sudoku.geometry import N_CELLS
-from sudoku_interp.tasks.pairs import Pairs
 
 #: A stage's output at each token: the heads' z for an attention layer, and otherwise a stream.
 Output = Float[Tensor, "batch pos ..."]
-#: What each of some senders adds to the stream, beyond what it added on the donor.
+#: What each of some senders adds to the stream, beyond what its stand-in adds.
 Changes = Float[Tensor, "batch pos sender d_model"]
 Streams = Float[Tensor, "batch pos stream d_model"]
+Strengths = Float[Tensor, "role receiver sender"]
+Score = Callable[[ReadLogits], Float[Tensor, "batch"]]
+
+
+class _Circuit(NamedTuple):
+    """The mask stays on the host, so that choosing what to compute never waits for the device."""
+
+    mask: Mask
+    strengths: Strengths
+
+    def into(self, receivers: slice | np.ndarray) -> "_Circuit":
+        rows = receivers if isinstance(receivers, slice) else send(receivers, self.strengths.device)
+        return _Circuit(self.mask[:, receivers], self.strengths[:, rows])
 
 
 class EdgeRun:
-    """One batch of recipients, with the outputs of every stage on their donors."""
+    """One batch of recipients, and what stands in for each stage's output outside a circuit.
 
-    def __init__(self, model: HookedSudokuTransformer, pairs: Pairs, graph: EdgeGraph) -> None:
-        self.model, self.graph, self.run = model, graph, Run(model, pairs)
+    Unless `stand_ins` are given, those are the outputs on the donors.
+    """
+
+    #: One pair with a stream for each receiver needs as much memory as this many plain pairs.
+    cost = 4
+
+    def __init__(self, run: Run, graph: EdgeGraph, stand_ins: list[Tensor] | None = None) -> None:
+        self.run = run
+        self.graph = graph
+        self.model = model = run.model
         self.blocks = [block for _, block in model.each_block()]
-        length, device, tokens = self.run.length, model.device, self.run.tokens
-        source = pairs.source[:, :length]
-        donors = Run(
-            model,
-            pairs.reversed(),
-            read=np.full((len(pairs), 1), source.max()),
-            lends_to=pairs.grids,
-        )
-        index, shared = send(source.clip(min=0), device), send(source >= 0, device)
-        each = torch.arange(len(pairs), device=device)[:, None]
-        (own, keys_and_values), (theirs, _) = self._outputs(self.run), self._outputs(donors)
-        donor = [
-            torch.where(shared.view(*shared.shape, *[1] * (a.ndim - 2)), b[each, index], a)
-            for a, b in zip(own, theirs, strict=True)
-        ]
+        pairs = run.pairs
+        has_donors = stand_ins is None
+        #: If so, a sender that reads only stand-ins puts out its own stand-in.
+        self.same_layout = has_donors and pairs.same_layout
         # Cells see no text. So if both sides have the same grids, only the text needs computing.
-        grid, other = pairs.grids, donors.pairs.grids
-        start = N_CELLS if np.array_equal(grid, other) and not model.cfg.grid_sees_prompt else 0
-        self.own, self.donor = ([x[:, start:].contiguous() for x in side] for side in (own, donor))
-        self._cells = [x[:, :start].clone() for x in keys_and_values]
-        #: If so, a sender that reads only the donor's activations gives the donor's output.
-        self.same_layout = pairs.same_layout
-        roles = np.zeros(source.shape, dtype=int)
-        for number, role in enumerate(graph.roles):
-            roles[self.run.where(role)] = number
-        self._roles: Int[Tensor, "batch pos"] = send(roles[:, start:], device)
-        self._readout = each, send(self.run.read - start, device)
-        bias = model.attention_bias(tokens[:, N_CELLS:], self.run.ids)
-        self._bias = bias[:, :, start:]
+        same_grids = has_donors and np.array_equal(pairs.grids, pairs.reversed().grids)
+        start = N_CELLS if same_grids and not model.cfg.grid_sees_prompt else 0
 
-    def _outputs(self, run: Run) -> tuple[list[Output], list[Tensor]]:
-        """Return each stage's output, and each layer's keys followed by its values."""
-        layers = range(len(self.blocks))
-        outputs, inputs = (
-            [hook_name(kind, layer) for layer in layers for kind in kinds]
-            for kinds in (("z", "mlp_out"), ("k", "v"))
-        )
-        outputs.insert(0, hook_name("resid_pre", 0))
+        outputs = [site.hook for site in graph.outputs]
+        inputs = [hook_name(kind, layer) for layer in range(graph.n_layers) for kind in "kv"]
         cache = run.quickly((), [*outputs, *inputs])[1]
-        return [cache[hook] for hook in outputs], [cache[hook] for hook in inputs]
+        self.own = [cache[hook][:, start:].contiguous() for hook in outputs]
+        self.stand_ins = [x[:, start:].contiguous() for x in stand_ins or graph.from_donors(run)]
+        self._cells = [cache[hook][:, :start].clone() for hook in inputs]
+        each = torch.arange(len(pairs), device=model.device)[:, None]
+        self._roles = send(graph.role_numbers(pairs)[:, start : run.length], model.device)
+        self._readout = each, send(run.read - start, model.device)
+        self._bias = model.attention_bias(run.tokens[:, N_CELLS:], run.ids)[:, :, start:]
 
     def _norms(self, stage: int) -> tuple[Any, Any]:
         """Return the norm that a stage's receivers read through, and the one after its output."""
@@ -95,7 +92,7 @@ class EdgeRun:
         return output.flatten(2) @ attn.W_O.flatten(0, 1) + attn.b_O
 
     def _changes(self, stage: int, output: Output, heads: Any = slice(None)) -> Changes:
-        change = output - self.donor[stage]
+        change = output - self.stand_ins[stage]
         if stage % 2 == 0:
             return change[:, :, None]
         W_O = self.blocks[stage // 2].attn.W_O[heads]
@@ -107,26 +104,38 @@ class EdgeRun:
         return attn.attend(rotate(q), rotate(k), v, self._bias)
 
     @cached_property
-    def _donor_written(self) -> list[Tensor]:
-        return [self._written(stage, output) for stage, output in enumerate(self.donor)]
+    @torch.no_grad()
+    def _ablated_written(self) -> list[Tensor]:
+        return [self._written(stage, output) for stage, output in enumerate(self.stand_ins)]
 
     @cached_property
-    def _donor_streams(self) -> list[Tensor]:
-        """The stream after each stage, when every output is the donor's."""
-        streams = [self.donor[0]]
-        for stage, written in list(enumerate(self._donor_written))[1:]:
+    @torch.no_grad()
+    def _ablated_streams(self) -> list[Tensor]:
+        """The stream after each stage, when every output is its stand-in."""
+        streams = [self.stand_ins[0]]
+        for stage, written in list(enumerate(self._ablated_written))[1:]:
             streams.append(self._norms(stage)[1].quickly(streams[-1] + written))
         return streams
 
     @cached_property
-    def _donor_projections(self) -> list[Float[Tensor, "batch pos receiver d_head"]]:
-        streams = zip(self.blocks, self._donor_streams[::2], strict=False)
+    @torch.no_grad()
+    def _ablated_projections(self) -> list[Float[Tensor, "batch pos receiver d_head"]]:
+        streams = zip(self.blocks, self._ablated_streams[::2], strict=False)
         return [torch.cat(block.project(x), dim=2) for block, x in streams]
 
-    def logits(self, mask: Mask) -> ReadLogits:
-        """Return the logits of the circuit, with every other edge carrying the donor's output."""
-        graph, device = self.graph, self.model.device
-        mask = graph.connected(mask, from_embeddings=self.same_layout)
+    def effective(self, mask: Mask) -> Mask:
+        """Return a circuit without the edges that can do nothing in it."""
+        return self.graph.connected(mask, from_embeddings=self.same_layout)
+
+    def logits(self, mask: Mask, strengths: Strengths | None = None) -> ReadLogits:
+        """Return the logits of the circuit, with every other edge carrying its stand-in.
+
+        With `strengths`, each of the circuit's edges carries that share of its sender's change.
+        """
+        graph = self.graph
+        device = self.model.device
+        mask = self.effective(mask)
+        circuit = _Circuit(mask, send(mask, device) if strengths is None else strengths)
         is_read = np.asarray(mask.any(axis=(0, 1)))
         changes: dict[int, tuple[np.ndarray, Changes]] = {}
         for stage, (rows, columns) in enumerate(zip(graph.received, graph.sent, strict=True)):
@@ -135,24 +144,31 @@ class EdgeRun:
             if not stage:
                 output = self.own[0]
             elif stage % 2:
-                output = self._attention(stage, mask[:, rows], changes)
+                output = self._attention(stage, circuit.into(rows), changes, strengths is None)
             else:
                 mlp = self.blocks[stage // 2 - 1].mlp
-                output = mlp(self._streams(stage, mask[:, rows], changes)[:, :, 0])
+                output = mlp(self._streams(stage, circuit.into(rows), changes)[:, :, 0])
             found = self._changes(stage, output, send(senders, device))
             changes[stage] = columns.start + senders, found
-        final = self._streams(len(self.own), mask[:, -1:], changes, self._readout)
+        into_logits = circuit.into(graph.received[-1])
+        final = self._streams(len(self.own), into_logits, changes, self._readout)
         return self.model.unembed(final[:, :, 0])
 
-    def _attention(self, stage: int, mask: Mask, changes: Any) -> Output:
-        projected, device = self._donor_projections[stage // 2], self.model.device
-        if len(fed := np.flatnonzero(mask.any(axis=(0, 2)))):
-            # Receivers with the same senders share a stream.
-            distinct, which = np.unique(mask[:, fed], axis=1, return_inverse=True)
-            streams, rows = self._streams(stage, distinct, changes), send(fed, device)
-            W, b = (each[rows] for each in self._projection(stage))
-            if streams.shape[2] > 1:
+    def _attention(self, stage: int, circuit: _Circuit, changes: Any, may_share: bool) -> Output:
+        projected = self._ablated_projections[stage // 2]
+        device = self.model.device
+        if len(fed := np.flatnonzero(circuit.mask.any(axis=(0, 2)))):
+            firsts = which = np.arange(len(fed))
+            if may_share:
+                # Receivers with the same senders share a stream.
+                _, firsts, which = np.unique(
+                    circuit.mask[:, fed], axis=1, return_index=True, return_inverse=True
+                )
+            streams = self._streams(stage, circuit.into(fed[firsts]), changes)
+            if may_share and len(firsts) > 1:
                 streams = streams[:, :, send(which.ravel(), device)]
+            rows = send(fed, device)
+            W, b = (each[rows] for each in self._projection(stage))
             new = torch.einsum("bprd,rdh->bprh", streams, W) + b
             projected = projected.index_copy(2, rows, new)
         return self._attend(stage, *projected.chunk(len(PARTS), dim=2))
@@ -162,16 +178,16 @@ class EdgeRun:
         weights = map(self.blocks[stage // 2].attn.weights, PARTS)
         return [torch.cat(parts) for parts in zip(*weights, strict=True)]
 
-    def _streams(self, stage: int, mask: Mask, changes: Any, tokens: Any = ...) -> Streams:
-        """Return what each receiver reads at these tokens, given its row of `mask`."""
-        fed = [n for n, (senders, _) in changes.items() if mask[..., senders].any()]
+    def _streams(self, stage: int, circuit: _Circuit, changes: Any, tokens: Any = ...) -> Streams:
+        """Return what each receiver of the circuit reads at these tokens."""
+        fed = [n for n, (senders, _) in changes.items() if circuit.mask[..., senders].any()]
         first = min(fed, default=stage)
-        x = self._donor_streams[first - 1][tokens][:, :, None] if first else 0
+        x = self._ablated_streams[first - 1][tokens][:, :, None] if first else 0
         for earlier in range(first, stage):
-            x = x + self._donor_written[earlier][tokens][:, :, None]
+            x = x + self._ablated_written[earlier][tokens][:, :, None]
             if earlier in fed:
                 senders, change = changes[earlier]
-                kept = send(mask[..., senders], change.device).to(change.dtype)
+                kept = circuit.strengths[..., send(senders, change.device)].to(change.dtype)
                 x = x + kept[self._roles[tokens]] @ change[tokens]
             x = self._norms(earlier)[1].quickly(x)
         return self._norms(stage)[0].quickly(x)
@@ -198,16 +214,16 @@ class EdgeRun:
 
     @cached_property
     def _unexplained(self) -> list[Output | float]:
-        """How each output differs from the donor's, even when it reads the donor's activations.
+        """How each output differs from its stand-in, even when it reads only stand-ins.
 
-        Between two layouts, one side has words that the other lacks. That difference counts as an
-        input too, so that the path of integration starts exactly at the donor.
+        Between two layouts, one side has words that the other lacks, and a mean is no real output.
+        That difference counts as an input too, so that integration starts exactly at no edges.
         """
         found: list[Output | float] = [0.0] * len(self.own)
 
         def freeze(stage: int, output: Output) -> Output:
-            found[stage] = self.donor[stage] - output
-            return self.donor[stage]
+            found[stage] = self.stand_ins[stage] - output
+            return self.stand_ins[stage]
 
         if self.same_layout:
             freeze(0, self.own[0])
@@ -216,38 +232,52 @@ class EdgeRun:
         return found
 
     def attribution(
-        self, score: Callable[[ReadLogits], Tensor], along: Float[Tensor, "step batch"]
+        self, score: Score, along: Float[Tensor, "step batch"]
     ) -> Float[Tensor, "batch edge"]:
         """Return each edge's change in output times the gradient, averaged over some inputs.
 
-        Those lie `along` the straight line from the donor's embeddings (0) to the recipient's (1).
+        Those lie `along` the straight line from the stand-ins (0) to the recipient's own (1).
         """
-        graph, differences = self.graph, self._unexplained
-        batch, length = self._roles.shape
+        differences = self._unexplained
         changes = [self._changes(stage, output) for stage, output in enumerate(self.own)]
-        by_token = along.new_zeros(batch, length, *graph.every.shape[1:])
-        for share in along.to(self.own[0].dtype):
 
-            def adjust(stage: int, output: Output, share: Tensor = share) -> Output:
+        def run_at(share: Float[Tensor, "batch"]) -> Point:
+            def adjust(stage: int, output: Output) -> Output:
                 rest = (1 - share).view(-1, *[1] * (output.ndim - 1))
                 moved = output + rest * differences[stage]
                 return moved if stage else moved.requires_grad_()
 
-            with torch.enable_grad():
-                logits, seen = self._pass(adjust)
-                if not (value := score(logits).sum()).requires_grad:
-                    raise InputError(
-                        "attribution needs a metric that is differentiable in the logits."
-                    )
-                gradients = torch.autograd.grad(value, [read for _, read, _ in seen])
-            self._credit(by_token, changes, seen, gradients)
-        roles = self._roles[:, None] == torch.arange(len(graph.roles), device=along.device)[:, None]
-        by_role = (roles.to(by_token.dtype) @ by_token.flatten(2)).flatten(1)
-        return by_role[:, send(np.flatnonzero(graph.every), along.device)] / len(along)
+            logits, seen = self._pass(adjust)
+            reads = [read for _, read, _ in seen]
+            return Point(score(logits), reads, partial(self._credit, changes, seen))
 
-    def _credit(self, total: Tensor, changes: list[Changes], seen: Any, gradients: Any) -> None:
-        """Add one point's attributions to `total`, following each change through every norm."""
-        graph, carried = self.graph, changes[0]
+        (by_role,) = integrate(run_at, along.to(self.own[0].dtype))
+        return by_role[:, send(np.flatnonzero(self.graph.every), along.device)]
+
+    def gradient(
+        self, score: Score, edges: Int[np.ndarray, "edge"], strengths: Float[Tensor, "edge"]
+    ) -> Float[Tensor, "edge"]:
+        """Return the gradient of the summed score in the strength of each edge of a circuit."""
+        every = self.graph.every
+        mask = self.graph.mask(edges)
+        if not self.effective(mask).any():
+            return torch.zeros_like(strengths)
+        places = send(np.flatnonzero(every)[edges], strengths.device)
+
+        def run_at(own: Float[Tensor, "edge"]) -> Point:
+            laid_out = own.new_zeros(every.size).index_copy(0, places, own)
+            return Point(score(self.logits(mask, laid_out.view(every.shape))), [own])
+
+        return integrate(run_at, [strengths.clone().requires_grad_()])[0]
+
+    def _credit(
+        self, changes: list[Changes], seen: Any, gradients: Sequence[Tensor]
+    ) -> list[Float[Tensor, "batch role*receiver*sender"]]:
+        """Return one point's attributions, following each change through every norm."""
+        graph = self.graph
+        carried = changes[0]
+        dtype = torch.promote_types(carried.dtype, torch.float32)
+        total = carried.new_zeros(*self._roles.shape, *graph.every.shape[1:], dtype=dtype)
         tokens: Any = (slice(None), slice(None))
         for stage, ((x, _, summed), gradient) in enumerate(zip(seen, gradients, strict=True), 1):
             before, after = self._norms(stage)
@@ -263,6 +293,8 @@ class EdgeRun:
             if stage < len(changes):
                 carried = torch.cat([carried, changes[stage][tokens]], dim=2)
                 carried = _through(after, summed[tokens], carried)
+        roles = self._roles[:, None] == torch.arange(len(graph.roles), device=total.device)[:, None]
+        return [(roles.to(dtype) @ total.flatten(2)).flatten(1)]
 
 
 _NO_NORM = NoNorm()

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.transforms import offset_copy
 
+from sudoku_interp.circuits.evaluation import faithfulness
 from sudoku_interp.engine import statistics
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.sites import Site
@@ -55,9 +56,7 @@ class CircuitResult(Result):
     @property
     def faithfulness(self) -> statistics.Estimate:
         """The share of the twin difference left when everything else is resampled."""
-        return statistics.as_estimate(
-            statistics.share_interval(self.alone, self.whole, self.puzzles)
-        )
+        return faithfulness(self.alone, self.whole, self.puzzles, "twin difference")
 
     def job(self, index: int) -> str:
         """What a component does, from what it carries and where it looks."""

@@ -1,175 +1,73 @@
 """Subnetwork probing: learning a mask that keeps the few heads and MLPs that answer a line."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
+from dataclasses import replace
 
 import numpy as np
-import torch
-from jaxtyping import Bool, Float
-from torch import Tensor
+from jaxtyping import Float
 
+from sudoku_interp.circuits.edge_graph import EdgeGraph, Nodes
+from sudoku_interp.circuits.evaluation import Trial
 from sudoku_interp.circuits.node_result import CircuitResult
+from sudoku_interp.circuits.rankings import best_first, learn_gates
 from sudoku_interp.circuits.wiring import carried, sources
-from sudoku_interp.engine.metrics import logit_difference
-from sudoku_interp.engine.runner import Run, as_numpy, in_batches
-from sudoku_interp.engine.sites import Site
+from sudoku_interp.engine.lending import draw_lenders
 from sudoku_interp.engine.statistics import MIN_GAP
 from sudoku_interp.errors import InputError, check_float, check_int
-from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import changing
 from sudoku_interp.model.measuring import check_model
-from sudoku_interp.model.quick_pass import Start, quick_pass
-from sudoku_interp.sudoku.geometry import SIZE
+from sudoku_interp.sudoku.geometry import DIGITS
 from sudoku_interp.sudoku.puzzles import require_fresh
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.generate import Seed, make_rng
 from sudoku_interp.tasks.pairs import Pairs
-from sudoku_interp.tasks.problems_or_twins import both_twins
+from sudoku_interp.tasks.problems_or_twins import Subjects
 from sudoku_interp.tasks.twins import NoTwinsError, Twins, check_twins
 
-#: A layer's units are its heads, then its MLP.
-Gates = Float[Tensor, "#batch layer role unit"]
-Kept = Bool[np.ndarray, "layer role unit"]
-
-_BATCH, _RATE, _SPARSITY_PENALTY = 12, 0.4, 0.004
 RANDOM_CIRCUITS = 20
 
 
-def resample_sources(twins: Twins, rng: np.random.Generator) -> Problems:
-    """Return, for each pair of twins, one of another pair with its digits rotated at random."""
-    order = rng.permutation(len(twins))
-    other = np.empty_like(order)
-    other[order] = np.roll(order, 1)
-    sides = Problems.of([twins.blocked, twins.free])
-    picked = sides[other + len(twins) * rng.integers(2, size=len(twins))]
-    return picked.rotate(rng.integers(SIZE, size=len(twins)))
+def _every_rotation(*sets: Twins) -> Pairs:
+    sides = [side for twins in sets for side in (twins.blocked, twins.free)]
+    problems = Problems.of([side.with_digit(digit) for side in sides for digit in DIGITS])
+    return Pairs(problems, problems)
 
 
-class _Masked:
-    """Runs twins with each component between its own output and its resample source's."""
-
-    def __init__(
-        self, model: HookedSudokuTransformer, twins: Twins, rng: np.random.Generator
-    ) -> None:
-        self.model, self.twins = model, twins
-        self.pairs, self.donors = both_twins(twins), resample_sources(twins, rng)
-        self.roles = self.pairs.separate_roles
-        #: Each token's index into `roles`.
-        self.groups = np.argmax([self.pairs.tokens_with(role) for role in self.roles], axis=0)
-        cfg = model.cfg
-        self.shape = cfg.n_layers, len(self.roles), cfg.n_heads + 1
-        #: After the last layer only the read-out matters, and some roles have no token.
-        self.possible = np.zeros(self.shape, dtype=bool)
-        self.possible[
-            :-1, np.unique(self.groups[np.arange(self.groups.shape[1]) <= self.pairs.readouts()])
-        ] = True
-        self.possible[-1, self.roles.index("readout")] = True
-        self.outputs = [Site(k, n) for n in range(cfg.n_layers) for k in ("z", "mlp_out")]
-
-    def site(self, layer: int, role: int, unit: int) -> Site:
-        if unit == self.model.cfg.n_heads:
-            return Site("mlp_out", layer, self.roles[role])
-        return Site("z", layer, self.roles[role], unit)
-
-    def on_rows(self, rows: np.ndarray) -> Callable[[Gates], Float[Tensor, "n"]]:
-        """Return a function from gates to these rows' twin differences. Twins share a source."""
-        both = np.concatenate([rows, rows + len(self.twins)])
-        run, donors = Run(self.model, self.pairs[both]), Pairs(self.donors[rows], self.donors[rows])
-        last = np.full((len(rows), 1), run.length - 1)
-        lender = Run(self.model, donors, read=last, lends_to=self.pairs.grids[rows])
-        theirs = lender.quickly((), [site.hook for site in self.outputs])[1]
-        theirs = {hook: torch.cat([value] * 2) for hook, value in theirs.items()}
-        model, columns = self.model, send(run.columns, self.model.device)
-        groups = send(self.groups[both, : run.length], model.device)
-        each, start = torch.arange(len(both), device=model.device)[:, None], None
-        if run.packs:
-            first = model.blocks[0]
-            resid = model(run.tokens, run.ids, stop_at_layer=0)
-            start = Start(0, resid, *first.project(resid))  # type: ignore[operator]
-
-        def mix(site: Site, gates: Gates, own: Tensor) -> Tensor:
-            # A quick pass gives the last layer's outputs at the read-outs alone.
-            at = columns if own.shape[1] < run.length else slice(None)
-            layer = gates.expand(len(both), -1, -1, -1)[each, site.layer, groups[:, at]]
-            share = layer[..., :-1, None] if site.kind == "z" else layer[..., -1:]
-            return theirs[site.hook][:, at].lerp(own, share.to(own.dtype))
-
-        def difference(gates: Gates) -> Tensor:
-            with changing(model, [(s.hook, partial(mix, s, gates)) for s in self.outputs]):
-                if start:
-                    logits = quick_pass(model, run.tokens, run.ids, columns, start)
-                else:
-                    logits = run.forward()[0][:, columns]
-            return torch.sub(*logit_difference(run.from_columns(logits))[:, 0].chunk(2))
-
-        return difference
-
-    @cached_property
-    def _in_one_batch(self) -> Callable[[Gates], Float[Tensor, "n"]]:
-        """The search measures many circuits on the same twins, so their sources are run once."""
-        return self.on_rows(np.arange(len(self.twins)))
-
-    def measure(self, circuits: list[Kept]) -> Float[np.ndarray, "circuit n"]:
-        """Return the twin difference that each circuit keeps."""
-
-        def work(at: slice) -> list[Tensor]:
-            gates = send(np.array(circuits, dtype=np.float32)[:, None], self.model.device)
-            rows = np.arange(len(self.twins))[at]
-            difference = self._in_one_batch if len(rows) == len(self.twins) else self.on_rows(rows)
-            return [torch.stack(list(map(difference, gates)), dim=1)]
-
-        return as_numpy(in_batches(self.model, len(self.twins), work, cost=2)[0]).T
+def _resampled(trial: Trial, source: Pairs, rng: np.random.Generator) -> Trial:
+    """Return the same twins, with donors on other puzzles. Two twins take the same one."""
+    pairs = trial.subjects.pairs
+    donors = draw_lenders(pairs.grids, source, int(rng.integers(2**62))).recipient
+    return replace(trial, subjects=Subjects(pairs.with_donor(donors), are_twins=True))
 
 
-@torch.inference_mode(False)
-def _ranked(
-    model: HookedSudokuTransformer, twins: Twins, steps: int, rng: np.random.Generator
-) -> Float[np.ndarray, "layer role unit"]:
-    """Return each component's log odds of being kept, learned under noisy 0-or-1 gates."""
-    masked = _Masked(model, twins, rng)
-    whole = masked.measure([np.ones(masked.shape, dtype=bool)])[0]
-    odds = torch.full(masked.shape, 2.0, device=model.device, requires_grad=True)
-    optimiser = torch.optim.Adam([odds], _RATE, betas=(0.8, 0.95))
-
-    def gradient(rows: np.ndarray, noise: np.ndarray, at: slice) -> list[Tensor]:
-        difference, wanted = masked.on_rows(rows[at]), send(whole[rows[at]], model.device)
-        with torch.enable_grad():
-            gates = (1.2 * (1.5 * (odds + send(noise[at], model.device))).sigmoid() - 0.1).clamp(
-                0, 1
-            )
-            errors = (difference(torch.cat([gates, gates])) - wanted).abs() / float(whole.mean())
-            loss = (errors + _SPARSITY_PENALTY * odds.sigmoid().sum()).sum() / len(rows)
-            return list(torch.autograd.grad(loss, odds))
-
-    for _ in range(steps):
-        masked.donors, rows = resample_sources(twins, rng), rng.permutation(len(twins))[:_BATCH]
-        noise = rng.logistic(size=(len(rows), *masked.shape)).astype(np.float32)
-        (total,) = in_batches(model, len(rows), partial(gradient, rows, noise), cost=2, summed=True)
-        odds.grad = total.to(model.device)
-        optimiser.step()
-    return odds.detach().cpu().numpy()
+def _present(trial: Trial) -> Nodes:
+    """Return the nodes that can reach the logits, at roles that some token has."""
+    pairs = trial.subjects.pairs
+    is_used = [pairs.tokens_with(role).any() for role in trial.graph.roles]
+    return trial.graph.every_node & np.array(is_used)[:, None]
 
 
-def _smallest(masked: _Masked, odds: Float[np.ndarray, "layer role unit"], needed: float) -> Kept:
+def _smallest(
+    trial: Trial, odds: Float[np.ndarray, "role node"], possible: Nodes, needed: float
+) -> Nodes:
     """Return the fewest of the best components that keep enough, less any that are not needed."""
-    ranks = (-odds).ravel().argsort(kind="stable").argsort().reshape(odds.shape)
+    ranks = best_first(np.where(possible, odds, -np.inf).ravel()).argsort().reshape(odds.shape)
     size = 4
-    while size < masked.possible.sum() and masked.measure([ranks < size]).mean() < needed:
+    while size < possible.sum() and trial.values([ranks < size]).mean() < needed:
         size += max(2, size // 4)
-    kept = (ranks < size) & masked.possible
+    kept = (ranks < size) & possible
     for rank in reversed(range(kept.sum())):
-        if kept.sum() > 1 and masked.measure([kept & (ranks != rank)]).mean() >= needed:
+        if kept.sum() > 1 and trial.values([kept & (ranks != rank)]).mean() >= needed:
             kept &= ranks != rank
     return kept
 
 
-def _like(kept: Kept, possible: Kept, rng: np.random.Generator) -> Kept:
+def _like(graph: EdgeGraph, kept: Nodes, possible: Nodes, rng: np.random.Generator) -> Nodes:
     """Return as many components in each layer, at random."""
     other = np.zeros_like(kept)
-    for layer in range(len(kept)):
-        chosen = rng.choice(np.flatnonzero(possible[layer]), kept[layer].sum(), replace=False)
-        other[layer].flat[chosen] = True
+    layers = np.array([site.layer for site in graph.nodes])
+    for layer in range(graph.n_layers):
+        places = np.flatnonzero(possible & (layers == layer))
+        other.flat[rng.choice(places, kept[:, layers == layer].sum(), replace=False)] = True
     return other
 
 
@@ -195,33 +93,39 @@ def trace_circuit(
     ):
         raise InputError("a circuit needs two sets of two twins or more, in one format.")
     require_fresh(twins.blocked.grids, fresh.blocked.grids, ("twins", "fresh"))
-    rng, order = make_rng(seed), fresh.order
-    twins, fresh, as_given = twins[twins.order], fresh[order], order.argsort()
-    chooser, judge = _Masked(model, twins, rng), _Masked(model, fresh, rng)
-    if (whole := chooser.measure([chooser.possible]).mean()) < MIN_GAP:
+    rng = make_rng(seed)
+    known = Subjects.of(twins[twins.order])
+    graph = EdgeGraph.of(model, known.pairs, by_role=True)
+    source = _every_rotation(twins)
+    search = _resampled(Trial(model, known, graph), source, rng)
+    # The fresh twins may all lie on one puzzle, so the others lend to them too.
+    test = _resampled(Trial(model, Subjects.of(fresh), graph), _every_rotation(twins, fresh), rng)
+    every = np.ones_like(graph.every_node)
+    if (whole := search.values([every]).mean()) < MIN_GAP:
         raise NoTwinsError(
             f"the twin difference is {whole:.1f} logits here, so there is no circuit to trace."
         )
+
     # A role that no fresh twin has, such as earlier lines at the first line, cannot be confirmed.
-    chooser.possible &= judge.possible
-    odds = np.where(chooser.possible, _ranked(model, twins, steps, rng), -np.inf)
-    kept = _smallest(chooser, odds, keep * whole)
-    places = [tuple(map(int, place)) for place in np.argwhere(kept)]
-    sites = [chooser.site(*place) for place in places]
+    possible = _present(search) & _present(test)
+    odds = learn_gates(search, steps, rng, lambda some: _resampled(some, source, rng))
+    kept = _smallest(search, odds, possible, keep * whole)
+    places = sorted(np.argwhere(kept).tolist(), key=lambda place: graph.nodes[place[1]].layer)
+    sites = [replace(graph.nodes[node], role=graph.roles[role]) for role, node in places]
     without = [kept.copy() for _ in places]
-    for circuit, place in zip(without, places, strict=True):
-        circuit[place] = False
-    controls = [_like(kept, chooser.possible, rng) for _ in range(RANDOM_CIRCUITS)]
-    values = judge.measure([np.ones_like(kept), kept, ~kept, *without, *controls])[:, as_given]
+    for circuit, (role, node) in zip(without, places, strict=True):
+        circuit[role, node] = False
+    controls = [_like(graph, kept, possible, rng) for _ in range(RANDOM_CIRCUITS)]
+    values = test.values([every, kept, ~kept, *without, *controls])
     return CircuitResult(
         components=[site.fields() for site in sites],
-        roles=chooser.roles,
+        roles=list(graph.roles),
         whole=values[0],
         alone=values[1],
         removed=values[2],
         without_each=values[3 : 3 + len(sites)],
         random=values[3 + len(sites) :].mean(axis=1),
-        carries=carried(model, fresh, sites, rng),
-        edges=sources(model, fresh, judge.donors, sites, judge.roles, judge.groups),
-        puzzles=fresh.puzzles[as_given],
+        carries=carried(model, fresh[fresh.order], sites, rng),
+        edges=sources(test, sites),
+        puzzles=fresh.puzzles,
     )

@@ -1,20 +1,22 @@
 """Path patching from a head's output to a later head's Q, K or V, and its gradient estimate."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any
 
+import numpy as np
 import torch
 from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
+from sudoku_interp.circuits.gradients import Point, integrate
 from sudoku_interp.circuits.path_result import PathResult
 from sudoku_interp.engine.edits import Edit
 from sudoku_interp.engine.measure import Score
 from sudoku_interp.engine.metrics import Metric, Scorer, metric_name
-from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.runner import Run, as_numpy, in_runs
 from sudoku_interp.engine.sites import Site, hook_name, make_sites
 from sudoku_interp.errors import InputError, check_choice, check_int, check_type, listed
 from sudoku_interp.model.attention import PARTS
@@ -32,13 +34,11 @@ _INPUT = Site("resid_pre", 0)
 class _Paths:
     """What later heads read when one head's output is the donor's, and no other output changes."""
 
-    def __init__(
-        self, model: HookedSudokuTransformer, pairs: Pairs, edges: list[Edge], all_lines: bool
-    ) -> None:
-        hooks = [hook_name(kind, layer) for kind in _FROZEN for layer in range(model.cfg.n_layers)]
-        self.model, self.edges = model, edges
-        self.run = Run(model, pairs, hooks, read=pairs.readouts(all_lines))
-        self.patches, self.donor_logits = self.run.patches([_INPUT, *(s for s, _ in edges)])
+    def __init__(self, run: Run, edges: list[Edge]) -> None:
+        self.run = run
+        self.model = run.model
+        self.edges = edges
+        self.patches, self.donor_logits = run.patches([_INPUT, *(s for s, _ in edges)])
 
     def own(self, kind: str, layer: int) -> Tensor:
         return self.run.cache[hook_name(kind, layer)]
@@ -61,16 +61,14 @@ class _Paths:
 
     def _received(self) -> Iterator[tuple[list[Edge], list[Edit]]]:
         """Yield, for each sender and later layer, those edges and what their receivers get."""
-        for sender in dict.fromkeys(sender for sender, _ in self.edges):
+        groups: dict[Site, dict[int, list[Edge]]] = defaultdict(lambda: defaultdict(list))
+        for sender, receiver in self.edges:
+            groups[sender][receiver.layer].append((sender, receiver))
+        for sender, by_layer in groups.items():
             for layer, values in self.inputs(sender):
-                if some := [(s, r) for s, r in self.edges if s == sender and r.layer == layer]:
-                    yield (
-                        some,
-                        [
-                            Edit(r, self.run.where(r.role), r.carried(values[r.kind]))
-                            for _, r in some
-                        ],
-                    )
+                if some := by_layer[layer]:
+                    where = self.run.where
+                    yield some, [Edit(r, where(r.role), r.carried(values[r.kind])) for _, r in some]
 
     def exact(self, score: Score) -> dict[Edge, Float[Tensor, "batch"]]:
         effects: dict[Edge, Tensor] = {}
@@ -81,41 +79,59 @@ class _Paths:
         return effects
 
     def estimated(self, score: Score, steps: int) -> dict[Edge, Float[Tensor, "batch"]]:
-        gradients, effects = self._gradients(score, steps), {}
+        gradients = self._gradients(score, steps)
+        effects = {}
         for some, edits in self._received():
-            products: dict[Any, Tensor] = {}
+            products: dict[Site, Tensor] = {}
             for edge, edit in zip(some, edits, strict=True):
-                site, own = edit.site, self.run.cache[edit.site.hook]
-                if (
-                    key := replace(site, role="all", head=site.head if site.spans else None)
-                ) not in products:
-                    products[key] = (
-                        (edit.blended(own, edit.value) - own) * gradients[site.hook]
-                    ).sum(dim=-1)
+                site = edit.site
+                own = self.run.cache[site.hook]
+                key = replace(site, role="all", head=site.head if site.spans else None)
+                if key not in products:
+                    change = edit.blended(own, edit.value) - own
+                    products[key] = (change * gradients[site.hook]).sum(dim=-1)
                 where = send(edit.mask(self.model.cfg.n_heads)[..., 0], self.model.device)
                 effects[edge] = (products[key] * where).sum(dim=(1, 2))
         return effects
 
     def _gradients(self, score: Score, steps: int) -> dict[str, Tensor]:
         """Return the mean gradient as the input moves from the recipient's toward the donor's."""
-        start, hooks = self.own("resid_pre", 0), sorted({r.hook for _, r in self.edges})
+        run = self.run
+        hooks = sorted({receiver.hook for _, receiver in self.edges})
+        start = self.own("resid_pre", 0)
         end = self.patches[_INPUT].apply(start)
-        totals = {hook: torch.zeros_like(self.run.cache[hook]) for hook in hooks}
-        for step in range(steps):
-            with torch.enable_grad():
-                between = start.lerp(end, step / steps).requires_grad_()
-                logits, seen = self.run.forward(
-                    [Edit(_INPUT, self.run.where("all"), between)], hooks
-                )
-                value = score(self.run.at_read(logits)[None], self.run).sum()
-                if not value.requires_grad:
-                    raise InputError(
-                        "attribution needs a metric that is differentiable in the logits."
-                    )
-                found = torch.autograd.grad(value, [seen[hook] for hook in hooks])
-            for hook, gradient in zip(hooks, found, strict=True):
-                totals[hook] += gradient / steps
-        return totals
+
+        def run_at(share: float) -> Point:
+            between = start.lerp(end, share).requires_grad_()
+            logits, seen = run.forward([Edit(_INPUT, run.where("all"), between)], hooks)
+            return Point(score(run.at_read(logits)[None], run)[0], [seen[hook] for hook in hooks])
+
+        gradients = integrate(run_at, [step / steps for step in range(steps)])
+        return dict(zip(hooks, gradients, strict=True))
+
+
+def path_effects(
+    model: HookedSudokuTransformer,
+    pairs: Pairs,
+    edges: list[Edge],
+    metric: Metric | None,
+    all_lines: bool = False,
+    steps: int | None = None,
+) -> Float[np.ndarray, "2+edge n"]:
+    """Return the metric of the recipients and of the donors, and then each path's effect.
+
+    The effects are exact, unless they are to be estimated with `steps` backward passes.
+    """
+    score = Scorer(metric)
+
+    def work(run: Run, at: slice) -> list[Tensor]:
+        paths = _Paths(run, edges)
+        plain = score(torch.stack([run.logits, paths.donor_logits]), run)
+        effects = paths.estimated(score, steps) if steps else paths.exact(score)
+        return [torch.stack([*plain, *(effects[edge] for edge in edges)], dim=1)]
+
+    hooks = [hook_name(kind, layer) for kind in _FROZEN for layer in range(model.cfg.n_layers)]
+    return as_numpy(in_runs(model, pairs, work, hooks, read=pairs.readouts(all_lines))[0]).T
 
 
 def _sweep(
@@ -142,14 +158,7 @@ def _sweep(
     edges = [(s, r) for s, r in product(sides[0], sides[1]) if s.layer < r.layer]
     if not edges:
         raise InputError("there is no path: a receiver must lie in a later layer than its sender.")
-
-    def work(at: slice) -> list[Tensor]:
-        paths, score = _Paths(model, pairs[at], edges, all_lines), Scorer(metric)
-        plain = score(torch.stack([paths.run.logits, paths.donor_logits]), paths.run)
-        effects = paths.estimated(score, steps) if steps else paths.exact(score)
-        return [torch.stack([*plain, *(effects[edge] for edge in edges)], dim=1)]
-
-    values = as_numpy(in_batches(model, len(pairs), work)[0]).T
+    values = path_effects(model, pairs, edges, metric, all_lines, steps)
     return PathResult(
         senders=[sender.fields() for sender, _ in edges],
         receivers=[receiver.fields() for _, receiver in edges],

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from einops import einsum
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
+from sudoku_interp.circuits.evaluation import Trial
 from sudoku_interp.engine.edits import Edit
 from sudoku_interp.engine.metrics import logit_difference
-from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.runner import Run, as_numpy, in_runs
 from sudoku_interp.engine.sites import Site, hook_name
 from sudoku_interp.methods.activation_patching import patch
 from sudoku_interp.model.devices import send
@@ -44,7 +45,8 @@ def carried(
     Those runs only lend activations, so they need not be fair questions.
     """
     pairs = both_twins(twins)
-    own, by = pairs.recipient, np.tile(rng.integers(1, SIZE, len(twins)), 2)
+    own = pairs.recipient
+    by = np.tile(rng.integers(1, SIZE, len(twins)), 2)
     donors = {
         "digit": replace(own, digits=rotate_digits(own.digits, by)),
         "row": _moved(own, 2 * (by[:, None] % 2 + 1), 0),
@@ -59,65 +61,46 @@ def carried(
     return found
 
 
-def sources(
-    model: HookedSudokuTransformer,
-    twins: Twins,
-    donors: Problems,
-    sites: list[Site],
-    roles: list[str],
-    groups: Int[np.ndarray, "n pos"],
-) -> list[dict[str, Any]]:
+def sources(trial: Trial, sites: list[Site]) -> list[dict[str, Any]]:
     """Return, for each head and role that it attends to, the loss if its values are resampled."""
-    pairs, heads = (
-        both_twins(twins).with_donor(Problems.of([donors] * 2)),
-        [s for s in sites if s.kind == "z"],
-    )
+    if not (heads := [site for site in sites if site.kind == "z"]):
+        return []
+    model = trial.model
+    pairs = trial.subjects.pairs
+    roles = trial.graph.roles
+    members = trial.graph.role_numbers(pairs)[..., None] == np.arange(len(roles))
     values = {site.layer: Site("v", site.layer) for site in heads}
     hooks = [hook_name(kind, layer) for layer in values for kind in ("z", "v", "pattern")]
-    if not heads:
-        return []
 
-    def members(run: Run, at: slice) -> Float[Tensor, "batch pos role"]:
-        return send(groups[at, : run.length, None] == np.arange(len(roles)), model.device).float()
-
-    def attention(at: slice) -> list[Tensor]:
-        run = Run(model, pairs[at], hooks)
-        member, masses = members(run, at), []
+    def attention(run: Run, at: slice) -> list[Float[Tensor, "head role"]]:
+        member = send(members[at, : run.length], model.device).float()
+        masses = []
         for site in heads:
             pattern = run.cache[hook_name("pattern", site.layer)][:, site.head].float()
-            masses.append(
-                einsum(
-                    member[..., roles.index(site.role)], pattern @ member, "b q, b q role -> role"
-                )
-            )
+            asking = member[..., roles.index(site.role)]
+            masses.append(einsum(asking, pattern @ member, "b q, b q role -> role"))
         return [torch.stack(masses)]
 
-    (masses,) = in_batches(model, len(pairs), attention, summed=True)
-    most = (masses / masses.sum(dim=1, keepdim=True).clamp(min=1)).topk(_SOURCES)
+    (masses,) = in_runs(model, pairs, attention, hooks, summed=True)
+    shares = masses / masses.sum(dim=1, keepdim=True).clamp(min=1)
     wanted = [
-        (site, *found)
-        for site, indices, shares in zip(
-            heads, most.indices.tolist(), most.values.tolist(), strict=True
-        )
-        for found in zip(indices, shares, strict=True)
+        (site, source, float(own[source]))
+        for site, own in zip(heads, shares, strict=True)
+        for source in own.topk(_SOURCES).indices.tolist()
     ]
 
-    def resampled(at: slice) -> list[Tensor]:
-        run = Run(model, pairs[at], hooks)
-        theirs, member, found = (
-            run.patches(values.values())[0],
-            members(run, at),
-            [run.logits[None]],
-        )
+    def resampled(run: Run, at: slice) -> list[Tensor]:
+        theirs = run.from_donors(values.values())[0]
+        member = send(members[at, : run.length], model.device)
+        found = [run.logits[None]]
         for site, source, _ in wanted:
             z, v, pattern = (run.cache[hook_name(k, site.layer)] for k in ("z", "v", "pattern"))
-            change = (theirs[values[site.layer]].value - v) * member[..., source, None, None]
-            value = z + einsum(pattern, change.to(z.dtype), "b h q k, b k h d -> b q h d")
-            where = groups[at, : run.length] == roles.index(site.role)
-            found += run.rerun([[Edit(site, where, value)]])
+            change = (theirs[values[site.layer].hook] - v) * member[..., source, None, None]
+            value = z + einsum(pattern, change, "b h q k, b k h d -> b q h d")
+            found += run.rerun([[Edit(site, run.where(site.role), value)]])
         return [logit_difference(torch.cat(found))[..., 0].T]
 
-    totals = np.repeat([1, -1], len(twins)) @ as_numpy(in_batches(model, len(pairs), resampled)[0])
+    totals = trial.subjects.paired(as_numpy(in_runs(model, pairs, resampled, hooks)[0]).T).sum(1)
     return [
         {"to": sites.index(site), "from": roles[source], "attention": mass, "effect": float(lost)}
         for (site, source, mass), lost in zip(wanted, 1 - totals[1:] / totals[0], strict=True)

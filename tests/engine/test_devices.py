@@ -86,7 +86,7 @@ def test_edge_circuits_stay_on_the_device(norm):
     pairs = si.Pairs(twins.free, twins.as_naked_singles().blocked)
     graph = EdgeGraph(2, 2, tuple(pairs.separate_roles))
     with faked(model):
-        run = EdgeRun(model, pairs, graph)
+        run = EdgeRun(Run(model, pairs), graph)
         assert run.logits(graph.mask(np.arange(0, len(graph.ends), 2))).is_meta
         assert run.attribution(lambda x: x[..., 0], torch.ones(1, 2, device=META)).is_meta
 

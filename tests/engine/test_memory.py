@@ -52,7 +52,9 @@ def features_of_all_tokens(model):
         lambda m: si.split_attention(m, PROBLEMS),
         lambda m: si.run(m, PROBLEMS, [si.Mean(si.Site("pattern", 1))]),
         lambda m: si.attribute_paths(m, si.Pairs(PROBLEMS[:32], PROBLEMS[32:]), si.Site("z", 0)),
-        lambda m: si.trace_edges(m, TWINS, FRESH, by_role=True, steps=1, sizes=[900], random=0),
+        lambda m: si.trace_edges(
+            m, TWINS, FRESH, by_role=True, ranking="gradients", steps=1, sizes=[900], random=0
+        ),
         pytest.param(
             lambda m: si.find_subspace(
                 m, STREAM, SWAPS, {"new": NEW_SWAPS}, epochs=1, random_weights=False

@@ -44,7 +44,9 @@ DRAWN = {
     "MatchResult": lambda m: si.match_digits(m, TWINS),
     "SplitResult": lambda m: si.split_attention(m, TWINS),
     "HypothesisResult": lambda m: si.weigh_hypotheses(m, TWINS[:2], FRESH[:2], 4),
-    "EdgeResult": lambda m: si.trace_edges(m, TWINS, FRESH, steps=1, by_role=True, sizes=[3]),
+    "EdgeResult": lambda m: si.trace_edges(
+        m, TWINS, FRESH, ranking="gradients", steps=1, by_role=True, sizes=[3]
+    ),
     "SubspaceResult": subspace,
     "Features": features,
     "ExampleResult": lambda m: si.top_examples(m, TWINS, NEURON, 2),

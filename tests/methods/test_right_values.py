@@ -231,7 +231,9 @@ def test_several_values_are_never_averaged_into_one(model, value):
 
 
 def test_every_edge_of_a_circuit_lies_on_a_path(trained):
-    result = si.trace_edges(trained, TWINS, FRESH, steps=2, sizes=[12], random=0)
+    result = si.trace_edges(
+        trained, TWINS, FRESH, ranking="gradients", steps=2, sizes=[12], random=0
+    )
     size = next(size for size in range(1, 99) if 0 < len(result.circuit(size)) < size)
     circuit, best = result.circuit(size), result.to_frame()["edge"][:size].tolist()
     ends = [re.fullmatch(r"(.*) -> (.*?)(?: [QKV])?", edge).groups() for edge in circuit]
