@@ -7,7 +7,7 @@ from jaxtyping import Int
 
 from sudoku_interp.diagnosis.records import Mistakes
 from sudoku_interp.engine.reuse import once
-from sudoku_interp.model.generation import generate_answers_first
+from sudoku_interp.model.generation import generate
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
@@ -23,7 +23,7 @@ def first_wrong_tokens(
     """Return where each greedy reply first goes wrong, or -1, and the token that it has there."""
 
     def work() -> tuple[np.ndarray, np.ndarray]:
-        replies = generate_answers_first(model, problems)[:, : len(problems.format)]
+        replies = generate(model, problems)[:, : len(problems.format)]
         wrong = replies != problems.tokens_for(model.cfg.new_words)[:, N_CELLS:]
         first = np.where(wrong.any(axis=1), wrong.argmax(axis=1), -1)
         return first, replies[np.arange(len(first)), first]

@@ -1,5 +1,7 @@
 """Running the same pairs many times, with new values at one site each time."""
 
+from itertools import chain
+
 import numpy as np
 import torch
 from jaxtyping import Float, Int
@@ -10,9 +12,9 @@ from sudoku_interp.engine.runner import Run, in_batches
 from sudoku_interp.engine.sites import Site, hook_name
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.devices import send
-from sudoku_interp.model.fast_paths import needs_plain_passes
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.memory import room_in_half
+from sudoku_interp.model.quick_pass import CachedKeys, Start, run_layers
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.pairs import Pairs
 
@@ -26,7 +28,9 @@ class Resumable:
     """
 
     def __init__(self, model: HookedSudokuTransformer, pairs: Pairs, site: Site) -> None:
-        self.model, self.pairs, self.site = model, pairs, site
+        self.model = model
+        self.pairs = pairs
+        self.site = site
         pairs.check_role(site.role)
         where = pairs.where(site.role)
         where = where & (np.arange(where.shape[1]) <= pairs.readout[:, None])
@@ -37,15 +41,17 @@ class Resumable:
             )
         self._places: Int[np.ndarray, "n token"] = where.nonzero()[1].reshape(len(pairs), -1)
         self._layers = range(site.layer + (site.kind == "resid_post"), model.cfg.n_layers)
-        self._first, length = int(self._places.min()), int(pairs.readout.max()) + 1
+        self._first = int(self._places.min())
+        length = int(pairs.readout.max()) + 1
         width = max(model.cfg.d_model, model.cfg.n_heads * model.cfg.d_head)
         room = room_in_half(model) // len(pairs)
         values = 2 * self._places.shape[1] * site.shape(model, length)[-1]
+        example = Run(model, pairs[:1])
         self._is_stored = (
             site.kind in ("resid_pre", "resid_post")
             and self._first >= N_CELLS
             and bool((where == where[0]).all() and (pairs.readout == length - 1).all())
-            and not needs_plain_passes(model)
+            and example.packs
             and values + (2 * len(self._layers) + 1) * length * width <= room
         )
         self._kept: list[Tensor] = []
@@ -53,13 +59,9 @@ class Resumable:
             found = in_batches(model, len(pairs), self._collect, cost=2)
             self._kept = [each.to(model.device) for each in found]
         if self._is_stored:
-            run = Run(model, pairs[:1])
-            ids, text = run.ids, run.tokens[:, N_CELLS:]
-            self._bias = model.attention_bias(text, ids)[:, :, self._first :]
-            self._rotations = (
-                model.rotary_positions(ids[:, self._first - N_CELLS :]),
-                model.rotary_positions(ids),
-            )
+            bias = model.attention_bias(example.tokens[:, N_CELLS:], example.ids)
+            self._bias = bias[:, :, self._first :]
+            self._rotate = model.rotary_positions(example.ids[:, self._first - N_CELLS :])
 
     def values(self, which: Int[np.ndarray, "batch"]) -> list[Float[Tensor, "batch token width"]]:
         """Return the site's values in some recipients, and in their donors."""
@@ -67,13 +69,18 @@ class Resumable:
         return [each[rows] for each in self._kept[:2]] or self._collect(which)
 
     def _collect(self, at: slice | np.ndarray) -> list[Tensor]:
-        site, layers = self.site, self._layers if self._is_stored else ()
-        hooks = [hook_name(kind, layer) for layer in layers for kind in ("k", "v")]
-        run = Run(self.model, self.pairs[at], [site.hook, *hooks])
-        own, donor = run.cache[site.hook], run.patches([site])[0][site].value
-        values = [site.narrow(each[self._index(self._places[at])]) for each in (own, donor)]
-        stored = [own[:, self._first :], *(run.cache[hook][:, : self._first] for hook in hooks)]
-        return values + stored * self._is_stored
+        site = self.site
+        layers = self._layers if self._is_stored else ()
+        hooks = [(hook_name("k", layer), hook_name("v", layer)) for layer in layers]
+        run = Run(self.model, self.pairs[at], [site.hook, *chain(*hooks)])
+        own = run.cache[site.hook]
+        donor = run.patches([site])[0][site].value
+        found = [site.narrow(each[self._index(self._places[at])]) for each in (own, donor)]
+        if self._is_stored:
+            found.append(own[:, self._first :])
+        for k, v in hooks:
+            found += [x[:, : self._first] for x in (run.rotate(run.cache[k]), run.cache[v])]
+        return found
 
     def _index(self, places: Int[np.ndarray, "batch token"]) -> tuple[Tensor, Tensor]:
         device = self.model.device
@@ -83,7 +90,9 @@ class Resumable:
         self, which: Int[np.ndarray, "batch"], values: Float[Tensor, "batch token width"]
     ) -> Float[Tensor, "batch d_vocab"]:
         """Return some recipients' logits at the read-out. Gradients flow back to `values`."""
-        model, site, places = self.model, self.site, self._places[which]
+        model = self.model
+        site = self.site
+        places = self._places[which]
         if not self._is_stored:
             run = Run(model, self.pairs[which])
             laid_out = values.new_zeros(len(which), run.length, values.shape[-1])
@@ -92,14 +101,9 @@ class Resumable:
             edit = Edit(site, where, site.widen(laid_out, laid_out))
             return run.at_read(run.forward([edit])[0])[:, 0]
         stream, *earlier = (each[send(which, model.device)] for each in self._kept[2:])
-        x, blocks = (
-            stream.index_put(self._index(places - self._first), values),
-            dict(model.each_block()),
-        )
-        for layer, keys, held in zip(self._layers, earlier[::2], earlier[1::2], strict=True):
-            q, k, v = blocks[layer].project(x)
-            q, k = self._rotations[0](q), self._rotations[1](torch.cat([keys, k], dim=1))
-            asking = slice(-1 if layer == len(blocks) - 1 else 0, None)
-            v, bias = torch.cat([held, v], dim=1), self._bias[:, :, asking]
-            x = blocks[layer].finish(x[:, asking], q[:, asking], k, v, bias)
-        return model.read_out(x[:, -1])
+        cached = CachedKeys(self._bias.shape[3])
+        for layer, k, v in zip(self._layers, earlier[::2], earlier[1::2], strict=True):
+            cached.add(layer, k, v)
+        stream = stream.index_put(self._index(places - self._first), values)
+        start = Start(self._layers.start, stream)
+        return run_layers(model, start, self._bias, self._rotate, slice(-1, None), cached)[:, 0]

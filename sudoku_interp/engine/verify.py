@@ -81,12 +81,12 @@ def _check_generation(
 ) -> None:
     tokens = model.to_tokens(problems)
     if not what_is_changed(model):
-        ids, end = model.position_ids(tokens), problems.format.position("question")
-        grid, prompt = tokens[:, :N_CELLS], tokens[:, N_CELLS : N_CELLS + end]
-        cache = KeyValueCache.of_prompted_grid(model, grid, prompt, ids[:, :end])
-        for at in range(N_CELLS, tokens.shape[1]):
-            logits, cache = cache.extend(tokens[:, at : at + 1], ids[:, : at + 1 - N_CELLS])
-            _require_equal("generation's key-value cache", logits[:, 0], plain[:, at])
+        ids = model.position_ids(tokens)
+        cache = KeyValueCache(model, tokens[:, :N_CELLS])
+        for end in range(problems.format.position("question"), ids.shape[1] + 1):
+            new = slice(N_CELLS + cache.words_read, N_CELLS + end)
+            logits = cache.extend(tokens[:, N_CELLS : new.stop], ids[:, :end])
+            _require_equal("generation's key-value cache", logits, plain[:, new])
     reply = torch.as_tensor(generate(model, problems), device=model.device)
     logits = model(torch.cat([tokens[:, :N_CELLS], reply], dim=1), *drawn)[:, N_CELLS:-1]
     written = np.flatnonzero(problems.format.written(model.cfg.question_supplied)[1:]).tolist()

@@ -41,7 +41,8 @@ def affine(
     if not uses_onednn:
         found = F.linear(rows, W.T, b)
     elif training:
-        found = _by_convolution(rows, W, b)
+        # oneDNN is slow to find a bias's gradient.
+        found = _by_convolution(rows, W) + b
     else:
         # No method needs a weight's gradient.
         padded = F.pad(rows, (0, 0, 0, spare)) if (spare := -len(rows) % _ROW_STEP) else rows
@@ -50,7 +51,9 @@ def affine(
 
 
 def _by_convolution(
-    rows: Float[Tensor, "row d_in"], W: Float[Tensor, "d_in d_out"], b: Float[Tensor, "d_out"]
+    rows: Float[Tensor, "row d_in"],
+    W: Float[Tensor, "d_in d_out"],
+    b: Float[Tensor, "d_out"] | None = None,
 ) -> Float[Tensor, "row d_out"]:
     """A convolution with a kernel of one pixel is this product, and torch gives it to oneDNN.
 

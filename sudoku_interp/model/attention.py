@@ -9,16 +9,16 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
+from sudoku_interp.model import cpu_attention
 from sudoku_interp.model.affine import affine
 from sudoku_interp.model.config import SudokuConfig
+from sudoku_interp.model.cpu_attention import Bias, Heads
 from sudoku_interp.model.dropout import dropout
 from sudoku_interp.model.hooks import has_hooks
 from sudoku_interp.model.layers import Stream, uniform
 
 Part = Literal["q", "k", "v"]
 PARTS: tuple[Part, ...] = ("q", "k", "v")
-Heads = Float[Tensor, "batch pos head d_head"]
-Bias = Float[Tensor, "#batch #head query key"]
 
 
 class Attention(nn.Module):
@@ -64,18 +64,18 @@ class Attention(nn.Module):
             return self.hook_result(result).sum(dim=2) + self.b_O
         return self._write(z)
 
-    def quickly(self, q: Heads, k: Heads, v: Heads, bias: Bias | None) -> Stream:
+    def quickly(self, q: Heads, k: Heads, v: Heads, bias: Bias) -> Stream:
         """Return what `forward` does, without passing `hook_result`."""
         return self._write(self.hook_z(self.attend(q, k, v, bias)))
 
-    def attend(self, q: Heads, k: Heads, v: Heads, bias: Bias | None) -> Heads:
-        """Return each head's output, by torch's fused kernel wherever that is the faster."""
-        # On a CPU that kernel has no dropout, and is up to four times slower in bfloat16.
-        is_slower = q.is_cpu and (self._dropout_rate > 0 or q.dtype == torch.bfloat16)
-        if is_slower or has_hooks(self.hook_attn_scores) or has_hooks(self.hook_pattern):
+    def attend(self, q: Heads, k: Heads, v: Heads, bias: Bias) -> Heads:
+        """Return each head's output, by the fastest way that shows any hooks what they expect."""
+        if has_hooks(self.hook_attn_scores) or has_hooks(self.hook_pattern):
             return self._attend_by_products(q, k, v, bias)
+        if cpu_attention.suits(q, k, v, bias):
+            return cpu_attention.attend(q, k, v, bias, self._dropout_rate)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        mask = None if bias is None else bias.to(q.dtype)
+        mask = bias.to(q.dtype)
         return F.scaled_dot_product_attention(q, k, v, mask, self._dropout_rate).transpose(1, 2)
 
     @property

@@ -65,7 +65,7 @@ class Block(nn.Module):
         """Return the queries, keys and values of these positions, or only some of the three."""
         return self._project(resid, parts, self.ln1.quickly)
 
-    def finish(self, resid: Stream, q: Heads, k: Heads, v: Heads, bias: Bias | None) -> Stream:
+    def finish(self, resid: Stream, q: Heads, k: Heads, v: Heads, bias: Bias) -> Stream:
         """Attend from the positions of `resid` and `q` to all of `k` and `v`, then run the MLP."""
         attended = self.attn.quickly(q, k, v, bias)
         return self._finish(resid, attended, self.ln1.quickly, self.ln2.quickly)

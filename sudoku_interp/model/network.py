@@ -85,16 +85,16 @@ class Network(HookedRootModule):
             table = torch.cat([table, self.embed.W_candidate])
         return self.hook_text_embed(F.embedding(self.embedding_rows(text), table))
 
-    def grid_bias(self) -> Bias | None:
-        """Return the position bias between cells, if the scheme has one."""
-        if not self.positions.biases_cells:
-            return None
+    def grid_bias(self) -> Bias:
+        """Return the position bias between cells, which is zero in most schemes."""
         cells = torch.arange(-N_CELLS, 0, device=self.device)[None]
-        return self.positions.bias(cells, cells)
+        bias = self.positions.bias(cells, cells) if self.positions.biases_cells else None
+        return torch.zeros(1, 1, N_CELLS, N_CELLS, device=self.device) if bias is None else bias
 
     def text_bias(self, ids: PositionIds, n_queries: int) -> Bias:
         """Return the mask and position bias from the last `n_queries` words to every token."""
-        length, keys = ids.shape[1], ids
+        length = ids.shape[1]
+        keys = ids
         if self.positions.biases_cells:
             cells = torch.arange(-N_CELLS, 0, device=ids.device)
             keys = torch.cat([cells.expand(len(ids), -1), ids], dim=1)
@@ -109,8 +109,7 @@ class Network(HookedRootModule):
         """Return the mask and position bias between all tokens, with the cells seeing no text."""
         text = self.text_bias(ids, ids.shape[1])
         cells = text.new_zeros(*text.shape[:2], N_CELLS, text.shape[3])
-        if (among_cells := self.grid_bias()) is not None:
-            cells[..., :N_CELLS] = among_cells
+        cells[..., :N_CELLS] = self.grid_bias()
         cells[..., N_CELLS:] = -torch.inf
         return torch.cat([cells, text], dim=2)
 
@@ -131,7 +130,8 @@ class Network(HookedRootModule):
 
     def position_ids(self, tokens: Tokens, given: Tensor | None = None) -> PositionIds:
         """Return the ids of the text in `tokens`: `given`, checked, or else the scheme's own."""
-        batch, length = len(tokens), tokens.shape[1] - N_CELLS
+        batch = len(tokens)
+        length = tokens.shape[1] - N_CELLS
         if given is None:
             drawn = self.drawn_ids(tokens)
             return (
@@ -202,7 +202,8 @@ class Network(HookedRootModule):
         # So that a backward hook fires there, although most schemes have no weights.
         places = places.requires_grad_() if embed.requires_grad else places
         resid = embed + self.hook_pos_embed(places.expand_as(embed).clone())
-        bias, rotate = self.attention_bias(tokens[:, N_CELLS:], ids), self.rotary_positions(ids)
+        bias = self.attention_bias(tokens[:, N_CELLS:], ids)
+        rotate = self.rotary_positions(ids)
         # A user's own block need take a rotation only if the scheme has one.
         more = [] if rotate is unrotated else [rotate]
         for block in list(self.blocks)[:stop_at_layer]:

@@ -3,8 +3,7 @@
 import numpy as np
 from jaxtyping import Bool
 
-from sudoku_interp.model.fast_paths import what_is_changed
-from sudoku_interp.model.generation import generate_answers_first, writes_correctly
+from sudoku_interp.model.generation import generate, writes_correctly
 from sudoku_interp.model.network import Network
 from sudoku_interp.sudoku.geometry import DIGITS
 from sudoku_interp.sudoku.puzzles import Puzzles, puzzle_ids
@@ -19,14 +18,7 @@ Marks = Bool[np.ndarray, "n"]
 
 def mark_model(model: Network, problems: Problems) -> tuple[Marks, Marks]:
     """Return which final answers and which whole sequences the model gets right."""
-    # Only replies that go wrong have to be written out token by token.
-    is_changed = what_is_changed(model)
-    whole = np.zeros(len(problems), bool) if is_changed else writes_correctly(model, problems)
-    final, rest = whole.copy(), np.flatnonzero(~whole)
-    if len(rest):
-        texts = generate_answers_first(model, problems[rest])
-        final[rest], whole[rest] = mark(problems[rest], texts, model.cfg.new_words)
-    return final, whole
+    return mark(problems, generate(model, problems, mostly_right=True), model.cfg.new_words)
 
 
 def whole_sequence_accuracy(model: Network, problems: Problems) -> float:

@@ -1,7 +1,8 @@
 """What the explorer shows of one model: a problem, its Naked Single, and the problem patched."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from jaxtyping import Int, UInt8
 from torch import Tensor
 
+from sudoku_interp.engine.edits import Edit, as_changes
 from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import Site, hook_name, make_sites
 from sudoku_interp.engine.statistics import MIN_GAP
@@ -16,7 +18,6 @@ from sudoku_interp.errors import InputError
 from sudoku_interp.methods.activation_patching import patch_twins
 from sudoku_interp.methods.cross_task_patching import at_every_line, naked_twins, twin_gap
 from sudoku_interp.methods.patch_result import less_leakage
-from sudoku_interp.model.devices import send
 from sudoku_interp.model.generation import generate
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.record import condition_of, has_condition, require_seen
@@ -26,7 +27,6 @@ from sudoku_interp.tasks.conditions import as_own_naked_singles
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
 from sudoku_interp.tasks.pairs import Pairs, TokenPairs
 from sudoku_interp.tasks.twins import Twins, make_twins
-from sudoku_interp.tasks.vocabulary import FIRST_WORD
 
 #: Attention is stored in this many steps.
 LEVELS = 255
@@ -71,25 +71,28 @@ class ExplorerData:
     patched_attention: Any = None
 
 
-def _patterns(model: HookedSudokuTransformer) -> list[str]:
-    return [hook_name("pattern", layer) for layer in range(model.cfg.n_layers)]
+def _view(
+    model: HookedSudokuTransformer,
+    problems: Problems,
+    texts: Int[np.ndarray, "digit max_text"],
+    edits_of: Callable[[slice], Sequence[Edit]] = lambda at: (),
+) -> View:
+    replies = texts[:, : len(problems.format)]
+    tokens = np.hstack([problems.grids, replies])
+    pairs = TokenPairs(tokens, tokens, tokens.shape[1] - 1, {}, problems.format)
+    hooks = [hook_name("pattern", layer) for layer in range(model.cfg.n_layers)]
 
+    def work(at: slice) -> list[Tensor]:
+        cache = Run(model, pairs[at]).quickly(edits_of(at), hooks)[1]
+        patterns = torch.stack([cache[hook][:, :, N_CELLS:] for hook in hooks], dim=1)
+        return [(patterns.float() * LEVELS).round().to(torch.uint8)]
 
-def _stored(model: HookedSudokuTransformer, cache: dict[str, Tensor]) -> Tensor:
-    patterns = torch.stack([cache[hook][:, :, N_CELLS:] for hook in _patterns(model)], dim=1)
-    return (patterns.float() * LEVELS).round().to(torch.uint8)
+    return View(replies, as_numpy(in_batches(model, len(pairs), work)[0]))
 
 
 def plain_view(model: HookedSudokuTransformer, problems: Problems) -> View:
     require_seen(model, problems.format, to_the_end=True)
-    replies = generate(model, problems)[:, : len(problems.format)]
-    tokens = np.hstack([problems.grids, replies])
-    pairs = TokenPairs(tokens, tokens, tokens.shape[1] - 1, {}, problems.format)
-
-    def work(at: slice) -> list[Tensor]:
-        return [_stored(model, Run(model, pairs[at]).quickly((), _patterns(model))[1])]
-
-    return View(replies, as_numpy(in_batches(model, len(pairs), work)[0]))
+    return _view(model, problems, generate(model, problems))
 
 
 def own_naked_singles(model: HookedSudokuTransformer, problems: Problems) -> Problems | None:
@@ -110,25 +113,22 @@ def patched_view(model: HookedSudokuTransformer, problems: Problems, sites: Sequ
         raise InputError(
             "a patch needs a Hidden Single, and a model whose Naked Singles have the same lines."
         )
-    pairs, form = Pairs(donors, problems), problems.format
+    pairs = Pairs(donors, problems)
     for site in group:
         site.check(model)
         pairs.check_role(site.role)
-    written = send(N_CELLS + np.flatnonzero(form.generated & form.varies), model.device)
 
-    def work(at: slice) -> list[Tensor]:
-        run = Run(model, pairs[at], {site.hook for site in group}, whole=True)
-        edits, run.tokens = list(run.patches(group)[0].values()), run.tokens.clone()
-        # Each pass settles at least one more word, so this ends at the greedy reply.
-        for _ in range(len(written) + 1):
-            logits, cache = run.forward(edits, _patterns(model))
-            words = logits[:, written - 1, FIRST_WORD:].argmax(dim=-1) + FIRST_WORD
-            if words.equal(run.tokens[:, written]):
-                break
-            run.tokens[:, written] = words
-        return [run.tokens[:, N_CELLS:], _stored(model, cache)]
+    @lru_cache(maxsize=1)
+    def patches(start: int, stop: int) -> list[Edit]:
+        run = Run(model, pairs[start:stop], {site.hook for site in group}, whole=True)
+        return list(run.patches(group)[0].values())
 
-    return View(*map(as_numpy, in_batches(model, len(pairs), work)))
+    def edits_of(at: slice) -> list[Edit]:
+        return patches(at.start, at.stop)
+
+    written = np.flatnonzero(problems.format.generated & problems.format.varies)
+    texts = generate(model, problems, lambda at, _: as_changes(edits_of(at)), written=written)
+    return _view(model, problems, texts, edits_of)
 
 
 def head_that_matters(model: HookedSudokuTransformer) -> list[Site]:

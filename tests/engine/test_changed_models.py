@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose
 
 import sudoku_interp as si
 from sudoku_interp import InputError
+from sudoku_interp.model.first_layer import first_layer
 from sudoku_interp.tasks.vocabulary import YES
 
 Model = si.HookedSudokuTransformer
@@ -303,6 +304,10 @@ def test_a_scheme_that_depends_on_the_length_takes_plain_passes(model):
     si.verify(model)
 
 
+def from_empty_grids(model, grid, texts=()):
+    return first_layer(model, None if grid is None else 0 * grid, texts)
+
+
 def test_verify_finds_what_is_wrong(model, monkeypatch):
     si.verify(model)
     with pytest.raises(InputError, match="without the later words"):
@@ -313,12 +318,8 @@ def test_verify_finds_what_is_wrong(model, monkeypatch):
     ):
         si.verify(model)
     for name, broken, message in (
-        ("model.kv_cache._joined", lambda a, b: torch.cat([b, a], dim=1), "generation"),
-        (
-            "model.shared_grid.embed_words",
-            lambda m, words, _: m.embed_text(words),
-            "training's pass",
-        ),
+        ("model.kv_cache.first_layer", from_empty_grids, "generation"),
+        ("model.first_layer._embedded", lambda m, text, _: m.embed_text(text), "training's pass"),
         ("engine.packing.Pack._rotated", lambda self, x, at: -x.abs(), "patching"),
     ):
         with monkeypatch.context() as patch:

@@ -62,8 +62,7 @@ def test_tensors_follow_the_model(norm, positions):
         # Without the texts' length, learned labels would have to read the tokens.
         ids = model.position_ids(tokens, model.drawn_ids(tokens, 40))
         assert model(tokens, ids).is_meta
-        grid = KeyValueCache.of_grid(model, tokens[:, :36])
-        assert grid.extend(tokens[:, 36:], ids)[0].is_meta
+        assert KeyValueCache(model, tokens[:, :36]).extend(tokens[:, 36:], ids).is_meta
 
 
 @pytest.mark.parametrize(("norm", "positions"), [("pre", "alibi"), ("post", "srl")])
@@ -91,7 +90,9 @@ def test_edge_circuits_stay_on_the_device(norm):
         assert run.attribution(lambda x: x[..., 0], torch.ones(1, 2, device=META)).is_meta
 
 
-@pytest.mark.parametrize(("condition", "base"), [("digits-srl", "paper"), ("digits-alibi", "fast")])
+@pytest.mark.parametrize(
+    ("condition", "base"), [("digits-srl", "paper"), ("digits-alibi", "fast-2")]
+)
 def test_a_training_loss_stays_on_the_device(condition, base):
     trainer, problems = make_trainer(condition, base), si.hidden_singles(8)
     with faked(trainer.model):
@@ -104,7 +105,9 @@ def test_a_training_loss_stays_on_the_device(condition, base):
 
 @pytest.mark.slow
 @pytest.mark.one_graph
-@pytest.mark.parametrize(("base", "readings"), [("paper", False), ("fast", False), ("fast", True)])
+@pytest.mark.parametrize(
+    ("base", "readings"), [("paper", False), ("fast-2", False), ("fast-2", True)]
+)
 @pytest.mark.parametrize("positions", SCHEMES)
 def test_the_loss_with_dropout_is_one_graph_that_serves_every_update(
     monkeypatch, positions, base, readings
@@ -134,7 +137,7 @@ def compiled_with(monkeypatch, backend):
 def test_the_traced_loss_trains_as_the_eager_one_does(monkeypatch):
     torch.compiler.reset()
     compiled_with(monkeypatch, "aot_eager")
-    plain, traced = (make_trainer("digits-srl", "fast", compiled) for compiled in (False, True))
+    plain, traced = (make_trainer("digits-srl", "fast-2", compiled) for compiled in (False, True))
     for trainer in (plain, traced):
         trainer.update()
     assert traced.stints()[-1]["compiled"]
@@ -156,7 +159,10 @@ def test_training_goes_on_where_compiling_fails(monkeypatch, fails_in):
             return loss.task_losses(model, batches)
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: broken)
-    plain, trainer = make_trainer("all-direct", "fast"), make_trainer("all-direct", "fast", True)
+    plain, trainer = (
+        make_trainer("all-direct", "fast-2"),
+        make_trainer("all-direct", "fast-2", True),
+    )
     with pytest.warns(UserWarning, match="uncompiled.*no compiler"):
         trainer.update()
     plain.update()

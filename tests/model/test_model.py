@@ -60,16 +60,15 @@ def test_no_later_token_reaches_an_earlier_one(norm, positions):
 @every_architecture
 def test_shared_grid_and_cached_runs_equal_the_plain_run(norm, positions):
     model, hidden = tiny_model(norm, positions), si.hidden_singles(3)
-    grid = KeyValueCache.of_grid(model, model.to_tokens(hidden)[:, :36])
     for problems in (hidden, hidden.as_naked_singles()):
         tokens = model.to_tokens(problems)
         plain, ids, text = model(tokens)[:, 36:], model.position_ids(tokens), tokens[:, 36:]
         read = torch.tensor([3, 7, 20])
-        assert_close(grid.extend(text, ids)[0], plain, atol=1e-4, rtol=1e-4)
-        assert_close(grid.extend(text, ids, read)[0], plain[:, read], atol=1e-4, rtol=1e-4)
-        prefix = grid
+        whole, some, prefix = (KeyValueCache(model, tokens[:, :36]) for _ in range(3))
+        assert_close(whole.extend(text, ids), plain, atol=1e-4, rtol=1e-4)
+        assert_close(some.extend(text, ids, read), plain[:, read], atol=1e-4, rtol=1e-4)
         for end in range(1, text.shape[1] + 1):
-            logits, prefix = prefix.extend(text[:, end - 1 : end], ids[:, :end])
+            logits = prefix.extend(text[:, :end], ids[:, :end])
             assert_close(logits[:, 0], plain[:, end - 1], atol=1e-4, rtol=1e-4)
 
 

@@ -8,7 +8,7 @@ from conftest import tiny_model, tiny_recipe
 from numpy.testing import assert_allclose
 
 import sudoku_interp as si
-from sudoku_interp.model.generation import generate, generate_answers_first
+from sudoku_interp.model.generation import generate
 from sudoku_interp.model.kv_cache import KeyValueCache
 from sudoku_interp.model.scoring import mark_model
 from sudoku_interp.training.settings import Settings
@@ -42,9 +42,8 @@ def test_a_grid_that_sees_the_prompt_is_cached_and_generates_as_plain_passes_do(
     model = tiny_model(positions=positions, grid_sees_prompt=True)
     tokens = model.to_tokens(problems)
     given = model.position_ids(tokens)
-    grid, text, end = tokens[:, :36], tokens[:, 36:], problems.format.position("candidate") + 1
-    cache = KeyValueCache.of_prompted_grid(model, grid, text[:, :end], given[:, :end])
-    torch.testing.assert_close(cache.extend(text, given)[0], model(tokens, given)[:, 36:])
+    cache = KeyValueCache(model, tokens[:, :36])
+    torch.testing.assert_close(cache.extend(tokens[:, 36:], given), model(tokens, given)[:, 36:])
     plain = generate(model, problems, lambda *_: ())
     assert (generate(model, problems) == plain).all()
 
@@ -56,16 +55,18 @@ def test_answers_first_equal_plain_passes_when_the_grid_sees_the_prompt():
     model.cfg.grid_sees_prompt = True
     plain = generate(model, problems, steps=lambda *_: ())
     assert (plain != blind).any()
-    assert (generate_answers_first(model, problems) == plain).all()
+    assert (generate(model, problems) == plain).all()
 
 
 def test_verify_checks_the_cache_of_a_grid_that_sees_the_prompt(monkeypatch):
     model = tiny_model(grid_sees_prompt=True)
     si.verify(model)
+    read_cells = KeyValueCache._read_cells
+    # The cells then see only the first word of the prompt.
     monkeypatch.setattr(
         KeyValueCache,
-        "of_prompted_grid",
-        lambda model, grid, *_: KeyValueCache.of_grid(model, grid),
+        "_read_cells",
+        lambda self, text, ids: read_cells(self, text[:, :1], ids[:, :1]),
     )
     with pytest.raises(si.InputError, match="generation's key-value cache"):
         si.verify(model)
