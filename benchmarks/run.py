@@ -10,7 +10,6 @@ import edges
 import steps
 import sweeps
 import torch
-import updates
 
 import sudoku_interp as si
 from sudoku_interp.model.devices import resolve_device
@@ -19,13 +18,12 @@ from sudoku_interp.storage.files import write_bytes
 PARTS = {
     "sweeps": sweeps.compare_sweeps,
     "training": steps.compare_training,
-    "updates": updates.compare_updates,
     "generation": steps.compare_generation,
     "edges": edges.compare_edges,
     "paths": sweeps.compare_paths,
     "growth": sweeps.growth,
 }
-WITH_TARGETS = ("sweeps", "training", "updates", "generation", "edges")
+WITH_TARGETS = ("sweeps", "training", "generation", "edges")
 
 
 def main() -> None:

@@ -66,7 +66,7 @@ class _Attend(torch.autograd.Function):
         inputs = [x.float().contiguous() for x in (q, k, v)]
         ctx.save_for_backward(*inputs, patterns)
         ctx.masks = askers, visible, draws, lowest_kept_level(dropout)
-        job = attention_loops.Job(*map(_array, (*inputs, patterns)), *ctx.masks)
+        job = attention_loops.Job._make([*map(_array, (*inputs, patterns)), *ctx.masks])
         z = torch.empty_like(inputs[0])
         _on_each_example(attention_loops.forward, job, bias, z)
         return z.to(q.dtype)
@@ -77,7 +77,7 @@ class _Attend(torch.autograd.Function):
         from sudoku_interp.model import attention_loops
 
         saved = ctx.saved_tensors
-        job = attention_loops.Job(*map(_array, saved), *ctx.masks)
+        job = attention_loops.Job._make([*map(_array, saved), *ctx.masks])
         found = [torch.empty_like(x) for x in saved[:3]]
         _on_each_example(attention_loops.backward, job, d_z.float().contiguous(), *found)
         return *found, None, None, None

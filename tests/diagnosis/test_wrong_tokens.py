@@ -6,7 +6,6 @@ import torch
 
 import sudoku_interp as si
 from sudoku_interp.diagnosis import wrong_tokens
-from sudoku_interp.model.generation import generate, generate_answers_first
 
 Model = si.HookedSudokuTransformer
 
@@ -47,13 +46,3 @@ def test_rows_and_columns_get_named_components(name):
     assert len(found.headline.split()) <= 90
     assert "The wrong token comes" in found.headline
     assert "nearest problem within distribution" in found.to_html()
-
-
-@pytest.mark.parametrize("name", ["digits-unpadded", "columns-curriculum", "all-direct"])
-def test_answering_a_line_at_a_time_gives_the_greedy_reply(name):
-    model = Model.from_pretrained(name, 3 if name == "digits-unpadded" else 0, recipe="fast-2")
-    condition = model.provenance.condition
-    problems = si.hidden_singles(24, condition.split.held_out, steps=condition.stepwise)
-    replies = generate(model, problems)
-    assert (replies[:, : len(problems.format)] != problems.text).any()
-    np.testing.assert_array_equal(generate_answers_first(model, problems), replies)

@@ -259,7 +259,9 @@ def test_a_subclass_that_always_says_yes_is_scored_as_such():
         def forward(self, tokens):
             return super().forward(tokens) + 30 * (torch.arange(29) == YES)
 
-    scores = si.evaluate(Yes.from_pretrained("digits-unpadded", device="cpu"), n=2).scores
+    scores = si.evaluate(
+        Yes.from_pretrained("digits-unpadded", recipe="fast-2", device="cpu"), n=2
+    ).scores
     assert scores["within"]["whole_sequence"] == 0
 
 

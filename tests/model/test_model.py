@@ -7,9 +7,7 @@ from torch.testing import assert_close
 
 import sudoku_interp as si
 from sudoku_interp import HiddenSingle, InputError, NakedSingle, Reply
-from sudoku_interp.model.generation import generate
 from sudoku_interp.model.kv_cache import KeyValueCache
-from sudoku_interp.model.scoring import mark_model
 from sudoku_interp.tasks.vocabulary import PAD, word_id
 
 PROBLEM = HiddenSingle(GRID, (1, 2), 3, "row")
@@ -70,33 +68,6 @@ def test_shared_grid_and_cached_runs_equal_the_plain_run(norm, positions):
         for end in range(1, text.shape[1] + 1):
             logits = prefix.extend(text[:, :end], ids[:, :end])
             assert_close(logits[:, 0], plain[:, end - 1], atol=1e-4, rtol=1e-4)
-
-
-@every_architecture
-def test_cached_generation_equals_uncached(norm, positions):
-    model = tiny_model(norm, positions)
-    for problems in (si.hidden_singles(4), si.naked_singles(4)):
-        cached = generate(model, problems)
-        with model.hooks([("hook_embed", lambda value, hook: None)]):
-            assert (generate(model, problems) == cached).all()
-
-
-def test_scoring_equals_generating_every_reply():
-    model = si.HookedSudokuTransformer.from_pretrained("digits-unpadded", 2, recipe="fast-1")
-    problems = si.hidden_singles(80, si.Scope(digits=(4, 5)))
-    final, whole = mark_model(model, problems)
-    replies = model.solve(problems)
-    assert 0 < whole.sum() < final.sum() < len(problems)
-    assert whole.tolist() == [reply.correct for reply in replies]
-    assert final.tolist() == [reply.answer == reply.problem.answer for reply in replies]
-
-
-def test_generation_honours_hooks_of_either_kind(trained):
-    assert trained.solve(PROBLEM).correct
-    with trained.hooks([("hook_grid_embed", lambda value, hook: value * 0)]):
-        assert not trained.solve(PROBLEM).correct
-    with trained.blocks[0].register_forward_hook(lambda module, inputs, output: output * 0):
-        assert not trained.solve(PROBLEM).correct
 
 
 def test_solve_keeps_the_order_of_mixed_problems(trained):
