@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 import torch.nn.functional as F
-from plain import PlainModel
 from timing import Row, Size, Timed, require_close, timed
 from torch import Tensor
 
@@ -17,7 +16,7 @@ from sudoku_interp.training.settings import Settings, best_precision
 from sudoku_interp.training.trainer import Trainer
 
 
-def plain_loss(plain: PlainModel, trainer: Trainer, update: int) -> Tensor:
+def plain_loss(plain: torch.nn.Module, trainer: Trainer, update: int) -> Tensor:
     losses = []
     for data in trainer.data.values():
         grid, text = data.batch(update)
@@ -31,7 +30,7 @@ def _difference_in_loss(trainer: Trainer) -> float:
     still = si.HookedSudokuTransformer(replace(trainer.model.cfg, dropout=0.0))
     still.load_state_dict(trainer.model.state_dict())
     ours = task_losses(still, list(trainer.batches().values())).sum()
-    return require_close("training", ours, plain_loss(PlainModel(still), trainer, 0), 1e-4)
+    return require_close("training", ours, plain_loss(still.to_torch(), trainer, 0), 1e-4)
 
 
 def _timed_updates(update: Callable[[], None], device: torch.device, size: Size) -> Timed:
@@ -55,7 +54,7 @@ def compare_training(device: torch.device, size: Size) -> Iterator[Row]:
     recipe = replace(recipe, batch_size=2) if size == "tiny" else recipe
     precision, condition = best_precision(device), si.CONDITIONS["digits-unpadded"]
     source = Trainer(Settings(condition, recipe, 0, precision), device)
-    plain = PlainModel(source.model)
+    plain = source.model.to_torch()
     optimiser = torch.optim.Adam(plain.parameters(), recipe.adam_lr, fused=True)
 
     def plain_update() -> None:
@@ -86,10 +85,8 @@ def compare_generation(device: torch.device, size: Size) -> Iterator[Row]:
     model = si.HookedSudokuTransformer.from_pretrained(
         "digits-unpadded", recipe="fast-1", device=device
     )
-    problems, plain = (
-        si.hidden_singles(256, si.CONDITIONS["digits-unpadded"].split.trained),
-        PlainModel(model),
-    )
+    problems = si.hidden_singles(256, si.CONDITIONS["digits-unpadded"].split.trained)
+    plain = model.to_torch()
 
     def uncached() -> np.ndarray:
         tokens = model.to_tokens(problems)[:, : 36 + problems.format.position("candidate") + 1]

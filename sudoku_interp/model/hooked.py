@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sudoku_interp.errors import InputError, listed
+from sudoku_interp.model import stock_torch
 from sudoku_interp.model.attention import PARTS
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.devices import Device, resolve_device
@@ -25,6 +26,7 @@ from sudoku_interp.storage.files import PathLike, refuse_overwrite
 from sudoku_interp.storage.shipped import locate, locate_snapshot
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import AnyProblems, Problem, Problems, batches
+from sudoku_interp.tasks.conditions import Condition, get_condition
 from sudoku_interp.tasks.replies import Reply
 from sudoku_interp.tasks.vocabulary import PAD, token_labels, word_id
 
@@ -81,6 +83,37 @@ class HookedSudokuTransformer(RecordedNetwork):
                 model._fold_norms()
         model.provenance = checkpoint.provenance
         return model.eval().to(target)
+
+    @classmethod
+    @torch.inference_mode(False)
+    def from_torch(
+        cls,
+        plain: torch.nn.Module,
+        condition: str | Condition,
+        *,
+        words: Sequence[str] | None = None,
+        device: Device = None,
+        **settings: Any,
+    ) -> Self:
+        """Copy a model of stock torch modules that was trained under `condition`, in eval mode.
+
+        `plain` has the modules that `to_torch` gives, and `words` lists its words if their order
+        is not ours. `settings` are fields of `SudokuConfig`. A model whose logits we cannot
+        reproduce is refused.
+        """
+        condition, target = get_condition(condition), resolve_device(device)
+        with seeded(0):
+            model = cls(stock_torch.config_of(plain, condition, settings))
+        stock_torch.copy_from(plain, model, words)
+        return model.declare_training(condition).to(target)
+
+    def to_torch(self) -> torch.nn.Module:
+        """Return a copy as stock torch modules around an `nn.TransformerEncoder`.
+
+        `plain(tokens)` gives the logits, and `torch.save(plain, path)` writes a file that loads
+        without this package. With sorted labels, call `plain(tokens, position_ids)`.
+        """
+        return stock_torch.export(self)
 
     @torch.inference_mode(False)
     def _copy(self) -> Self:

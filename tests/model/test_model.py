@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 from conftest import ARCHITECTURES, GRID, tiny_model
-from plain import torch_encoder
 from torch.testing import assert_close
 
 import sudoku_interp as si
@@ -35,7 +34,7 @@ def test_it_equals_torchs_encoder(norm, positions, final_norm):
         biased = (key >= 36) | (positions == "alibi-whole")
         mask -= torch.tensor([2**-4, 2**-8])[:, None, None] * (query - key).abs() * biased
     mask = mask.masked_fill((key >= 36) & (key > query), -torch.inf)
-    expected = torch_encoder(model)(x, mask.repeat(3, 1, 1)) @ model.W_U + model.b_U
+    expected = model.to_torch().encoder(x, mask.repeat(3, 1, 1)) @ model.W_U + model.b_U
     assert_close(model(tokens), expected, atol=1e-4, rtol=1e-4)
 
 
