@@ -28,7 +28,7 @@ from sudoku_interp.engine.sites import EMBEDDING_KINDS, KEY_KINDS, KINDS, Site, 
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.block import Rotation
 from sudoku_interp.model.devices import send
-from sudoku_interp.model.fast_paths import needs_plain_passes, what_is_changed
+from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import changing
 from sudoku_interp.model.measuring import measuring
@@ -184,7 +184,7 @@ class Run:
     @cached_property
     def packs(self) -> bool:
         """Whether passes may be packed, since the model's code is our own."""
-        return not needs_plain_passes(self.model)
+        return not (self._is_changed or self.model.cfg.grid_sees_prompt)
 
     @cached_property
     def _unedited(self) -> tuple[Tensor, dict[str, Tensor]]:

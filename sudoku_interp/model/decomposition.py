@@ -10,6 +10,7 @@ from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice
 
 from sudoku_interp.errors import InputError
+from sudoku_interp.model.internals import CacheOfSplitInputs
 from sudoku_interp.model.layers import LayerNorm
 
 Stack = Float[Tensor, "component *batch_and_pos d_model"]
@@ -17,7 +18,7 @@ Stack = Float[Tensor, "component *batch_and_pos d_model"]
 Written = tuple[Stack, list[str], int]
 
 
-class SudokuCache(ActivationCache):
+class SudokuCache(CacheOfSplitInputs):
     """The cache of a pre-norm model, where TransformerLens's own decompositions hold."""
 
     model: Any
@@ -47,16 +48,6 @@ class SudokuCache(ActivationCache):
                 "get_full_resid_decomposition, at the last layer."
             )
         return super().logit_attrs(residual_stack, *args, **kwargs)
-
-    def _get_cached_ln_scale(
-        self, layer: Any, mlp_input: bool, pos_slice: Slice, batch_slice: Any = None
-    ) -> Tensor:
-        scale = super()._get_cached_ln_scale(layer, mlp_input, Slice(None))
-        # With split inputs, the first norm runs once for each head, on the same stream.
-        if scale.ndim == 3 + self.has_batch_dim:
-            scale = scale[..., 0, :]
-        scale = pos_slice.apply(scale, dim=-2)
-        return batch_slice.apply(scale) if batch_slice is not None and self.has_batch_dim else scale
 
     def _is_normed(self, layer: int | None) -> bool:
         """Whether a norm stands between the stream and what reads it at `layer`."""
@@ -205,7 +196,8 @@ class PostNormCache(SudokuCache):
         return pos.apply(self[name, norm // 2], dim=-2)[None], [f"{norm // 2}_{name}"], norm
 
     def _heads(self, norm: int, pos: Slice) -> Written:
-        self._ensure_head_results()
+        if f"blocks.{norm // 2}.attn.hook_result" not in self.cache_dict:
+            self.compute_head_results()
         results = pos.apply(self["result", norm // 2], dim=-3)
         labels = [f"L{norm // 2}H{head}" for head in range(results.shape[-2])]
         return rearrange(results, "... head d -> head ... d"), labels, norm

@@ -14,6 +14,8 @@ from sudoku_interp.errors import InputError
 from sudoku_interp.model.attention import Attention
 from sudoku_interp.model.block import Block
 from sudoku_interp.model.dropout import Dropout
+from sudoku_interp.model.hooks import has_hooks
+from sudoku_interp.model.internals import unwrapped
 from sudoku_interp.model.layers import MLP, Embed, LayerNorm, NoNorm, Unembed
 from sudoku_interp.model.network import Network
 from sudoku_interp.model.positions import SCHEMES, Positions
@@ -47,7 +49,7 @@ _OUR_SCHEMES = set(SCHEMES.values())
 
 def what_is_replaced(model: nn.Module) -> str | None:
     """Return the first method or module that is not ours, in words, or None if all are."""
-    model = getattr(model, "_orig_mod", model)
+    model = unwrapped(model)
     for name, module in model.named_modules():
         if name == "positions" or name.startswith("positions."):
             continue
@@ -58,14 +60,15 @@ def what_is_replaced(model: nn.Module) -> str | None:
             if method in vars(module) or getattr(type(module), method) is not original:
                 return f"its method {f'{name}.' if name else ''}{method} is replaced"
     blocks: Any = model.blocks
-    if len(blocks) != model.cfg.n_layers or len(set(blocks)) != len(blocks):  # type: ignore[union-attr]
+    if len(blocks) != model.cfg.n_layers or len(set(blocks)) != len(blocks):
         return "its blocks are not those that its config describes"
     return None
 
 
 def what_is_changed(model: Network) -> str | None:
     """Return why the model may not compute what its weights and config say, or None if it does."""
-    if model.is_hooked() or model._forward_hooks or model._forward_pre_hooks:
+    # What `torch.compile` returns may have hooks of its own, around the model inside it.
+    if model.is_hooked() or has_hooks(model):
         return "it has hooks attached"
     if replaced := what_is_replaced(model):
         return replaced
@@ -74,11 +77,6 @@ def what_is_changed(model: Network) -> str | None:
     ):
         return "its position scheme treats a token differently in a shorter text"
     return None
-
-
-def needs_plain_passes(model: Network) -> bool:
-    """Return whether patching must run `forward` on whole sequences to give the true outputs."""
-    return model.cfg.grid_sees_prompt or what_is_changed(model) is not None
 
 
 def require_unchanged(model: Network, action: str, hooks_allowed: bool = False) -> None:
@@ -90,7 +88,9 @@ def require_unchanged(model: Network, action: str, hooks_allowed: bool = False) 
 @torch.no_grad()
 def _is_token_by_token(scheme: Positions, device: torch.device) -> bool:
     """The fast paths ask a scheme about a few tokens at a time. Test that on part of a text."""
-    cfg, part, was_training = scheme.cfg, slice(3, 11), scheme.training
+    cfg = scheme.cfg
+    part = slice(3, 11)
+    was_training = scheme.training
     x = torch.ones(1, MAX_TEXT, cfg.n_heads, cfg.d_head, device=device, dtype=cfg.dtype)
     try:
         scheme.eval()

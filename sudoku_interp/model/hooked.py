@@ -15,6 +15,7 @@ from sudoku_interp.model.attention import PARTS
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.devices import Device, resolve_device
 from sudoku_interp.model.generation import Steps, generate
+from sudoku_interp.model.internals import COMPILED_CALL
 from sudoku_interp.model.layers import LayerNorm
 from sudoku_interp.model.modes import own_modes, seeded
 from sudoku_interp.model.network import Network, Tokens
@@ -61,7 +62,8 @@ class HookedSudokuTransformer(RecordedNetwork):
         """
         which = name_or_path, seed, recipe
         path = locate(*which) if update is None else locate_snapshot(*which, update)
-        checkpoint, target = read_checkpoint(path), resolve_device(device)
+        checkpoint = read_checkpoint(path)
+        target = resolve_device(device)
         try:
             config = SudokuConfig(**checkpoint.config, device="cpu")
             if config.matrix_weights > sum(w.size for w in checkpoint.weights.values()):
@@ -122,7 +124,7 @@ class HookedSudokuTransformer(RecordedNetwork):
             if own := [
                 key
                 for key, value in vars(module).items()
-                if hasattr(type(module), key) and callable(value) and key != "_compiled_call_impl"
+                if hasattr(type(module), key) and callable(value) and key != COMPILED_CALL
             ]:
                 raise InputError(
                     f"a copy cannot honour hooks or changed code, and {name or 'model'}.{own[0]} "
@@ -229,7 +231,8 @@ class HookedSudokuTransformer(RecordedNetwork):
         as "readout", applies at every line as it is written.
         """
         singles = [problem for batch in batches(problems) for problem in batch]
-        forms, given = {problem.batch.format for problem in singles}, listed(interventions)
+        forms = {problem.batch.format for problem in singles}
+        given = listed(interventions)
         if not all(hasattr(each, "_while_writing") for each in given):
             raise InputError("interventions must be a list such as [Zero(site)].")
         if given and len(forms) > 1:

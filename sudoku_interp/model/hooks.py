@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from transformer_lens import HookedRootModule
 
 from sudoku_interp.errors import InputError
+from sudoku_interp.model.internals import hooks_on
 
 Change = Callable[[Tensor], Tensor]
 
 #: torch numbers its hooks with a counter that two threads must not read at once.
 _ATTACHING = threading.Lock()
-_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class ThreadHook:
@@ -54,11 +54,5 @@ def has_hooks(module: nn.Module) -> bool:
     """Return whether a hook on this one module would act in this thread."""
     return any(
         not isinstance(hook, ThreadHook) or hook.thread == threading.get_ident()
-        for kind in _KINDS
-        if (hooks := getattr(module, kind))
-        for hook in list(hooks.values())
+        for hook in hooks_on(module)
     )
-
-
-def has_global_hooks() -> bool:
-    return any(getattr(nn.modules.module, f"_global{kind}") for kind in _KINDS)

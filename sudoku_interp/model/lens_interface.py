@@ -32,7 +32,8 @@ _SWITCHES = {
     **{f"hook_{part}_input": "use_split_qkv_input" for part in "qkv"},
 }
 #: TransformerLens keeps one list of hooks for a model, so calls that bring their own take turns.
-_CALL_LOCK, _IN_ONE_CALL = threading.RLock(), ContextVar("hooks of one call", default=False)
+_CALL_LOCK = threading.RLock()
+_IN_ONE_CALL = ContextVar("hooks of one call", default=False)
 
 
 @contextmanager
@@ -194,16 +195,18 @@ class LensNetwork(Network):
         self._checked_filter(name)
         super().add_hook(name, *args, **kwargs)
 
-    def _enable_hook(self, name: Any, hook: Callable[..., Any], dir: Any) -> None:
-        # Caching everything asks for the switched-off hooks too.
-        if "save" not in getattr(hook, "keywords", {}):
-            self._checked_filter(name)
-        is_own = dir == "fwd" and _IN_ONE_CALL.get()
-        super()._enable_hook(name, ThreadHook(hook) if is_own else hook, dir)
-
     @contextmanager
-    def hooks(self, *args: Any, **kwargs: Any) -> Iterator[Self]:
-        with uncompiled(), super().hooks(*args, **kwargs):
+    def hooks(
+        self, fwd_hooks: Any = (), bwd_hooks: Any = (), *args: Any, **kwargs: Any
+    ) -> Iterator[Self]:
+        forward, backward = list(fwd_hooks), list(bwd_hooks)
+        for name, hook in forward + backward:
+            # Caching everything asks for the switched-off hooks too.
+            if "save" not in getattr(hook, "keywords", {}):
+                self._checked_filter(name)
+        if _IN_ONE_CALL.get():
+            forward = [(name, ThreadHook(hook)) for name, hook in forward]
+        with uncompiled(), super().hooks(forward, backward, *args, **kwargs):
             yield self
 
     def set_use_attn_result(self, use: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.affine import IN_A_METHOD
 from sudoku_interp.model.fast_paths import what_is_changed
+from sudoku_interp.model.internals import unwrapped
 from sudoku_interp.model.modes import own_modes, uncompiled
 from sudoku_interp.model.network import Network
 
@@ -30,7 +31,7 @@ def measuring(model: Network, action: str = "a method") -> Iterator[bool]:
 
 
 def check_model(model: Any) -> None:
-    if not isinstance(getattr(model, "_orig_mod", model), Network):
+    if not isinstance(unwrapped(model), Network):
         raise InputError(
             f"expected a model, not a {type(model).__name__}. "
             "HookedSudokuTransformer.from_pretrained loads one."

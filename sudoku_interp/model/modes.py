@@ -1,12 +1,13 @@
 """torch's global modes and random numbers, set aside so that a caller's cannot change a result."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+
+from sudoku_interp.model.internals import is_compiler_loaded
 
 _GENERATOR_LOCK = threading.RLock()
 
@@ -15,8 +16,10 @@ class _ProcessWide:
     """A setting that all threads share. The first one in makes it, and the last out undoes it."""
 
     def __init__(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._make, self._lock = make, threading.Lock()
-        self._users, self._undo = 0, ExitStack()
+        self._make = make
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
@@ -40,7 +43,8 @@ def _exact_kernels() -> Iterator[None]:
     # torch has a setting for each backend and one for all, and reads that only if they agree.
     for backend in backends:
         backend.fp32_precision = "ieee"
-    overall, cudnn = torch.get_float32_matmul_precision(), torch.backends.cuda.cudnn_sdp_enabled()
+    overall = torch.get_float32_matmul_precision()
+    cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     torch.set_float32_matmul_precision("highest")
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -58,7 +62,7 @@ _EAGER = _ProcessWide(lambda: torch.compiler.set_stance("force_eager"))
 
 def uncompiled() -> AbstractContextManager[Any]:
     """Run compiled modules as plain Python, because a compiled graph ignores later hooks."""
-    could_be_compiled = "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
+    could_be_compiled = is_compiler_loaded() and not torch.compiler.is_compiling()
     return _EAGER if could_be_compiled else nullcontext()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from copy import copy
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,8 @@ from sudoku_interp.model.attention import Bias, Heads
 from sudoku_interp.model.block import Block, Rotation, unrotated
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.devices import resolve_device
-from sudoku_interp.model.hooks import has_global_hooks, has_hooks
+from sudoku_interp.model.hooks import has_hooks
+from sudoku_interp.model.internals import NoticesMoves, has_global_hooks
 from sudoku_interp.model.layers import Embed, LayerNorm, NoNorm, Stream, Unembed
 from sudoku_interp.model.positions import SCHEMES, Positions
 from sudoku_interp.sudoku.geometry import N_CELLS, SIZE
@@ -28,7 +29,7 @@ PositionIds = Int[Tensor, "#batch text"]
 Logits = Float[Tensor, "batch pos d_vocab"]
 
 
-class Network(HookedRootModule):
+class Network(HookedRootModule, NoticesMoves):
     """Cells attend to all cells and no text. Text attends to all cells, and causally to text."""
 
     @torch.inference_mode(False)
@@ -54,11 +55,9 @@ class Network(HookedRootModule):
     def device(self) -> torch.device:
         return self.embed.W_E.device
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        # Every move or cast (`to`, `cuda`, `double`) passes through here.
-        super()._apply(*args, **kwargs)
-        self.cfg.device, self.cfg.dtype = str(self.device), self.embed.W_E.dtype
-        return self
+    def _after_move(self) -> None:
+        self.cfg.device = str(self.device)
+        self.cfg.dtype = self.embed.W_E.dtype
 
     def each_block(self) -> Iterator[tuple[int, Block]]:
         return ((layer, cast(Block, block)) for layer, block in enumerate(self.blocks))
@@ -232,7 +231,8 @@ class Network(HookedRootModule):
 
     def _checked_ids(self, tokens: Any) -> Any:
         """Return a tensor or an array of tokens, if each is an id that its place can hold."""
-        cells, text = tokens[:, :N_CELLS], tokens[:, N_CELLS:]
+        cells = tokens[:, :N_CELLS]
+        text = tokens[:, N_CELLS:]
         bad_cell = ((cells < 0) | (cells >= FIRST_WORD)).any()
         if bad_cell or ((text < FIRST_WORD) | (text >= self.cfg.d_vocab)).any():
             raise InputError(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sudoku_interp.errors import InputError
+from sudoku_interp.model.internals import edit_count
 
 
 class ReadOnly(Tensor):
@@ -32,9 +33,9 @@ class ReadOnly(Tensor):
             return value.as_subclass(cls) if is_view else value
 
         args, kwargs = _mapped(unwrapped, (args, kwargs or {}))
-        versions = [tensor._version for tensor in guarded]
+        versions = list(map(edit_count, guarded))
         result = func(*args, **kwargs)
-        if func.__name__ == "__set__" or versions != [tensor._version for tensor in guarded]:
+        if func.__name__ == "__set__" or versions != list(map(edit_count, guarded)):
             raise InputError(
                 "this is a copy of the model's weights, so the edit would be lost. Edit a block's "
                 "own, as in model.blocks[1].attn.W_O[3] = 0, or take .clone() for one of your own."

@@ -13,6 +13,7 @@ from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError, check_type, listed
 from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.internals import unwrapped
 from sudoku_interp.model.record import held_out_digits
 from sudoku_interp.report.explorer_page import explorer_html, explorer_page
 from sudoku_interp.report.explorer_views import (
@@ -75,8 +76,7 @@ def _named(models: Models) -> list[tuple[str, HookedSudokuTransformer]]:
         sources = [getattr(model, "provenance", None) for model in some]
         named = [(str(sources[i] or f"model {i + 1}"), model) for i, model in enumerate(some)]
     if not named or not all(
-        isinstance(getattr(model, "_orig_mod", model), HookedSudokuTransformer)
-        for _, model in named
+        isinstance(unwrapped(model), HookedSudokuTransformer) for _, model in named
     ):
         raise InputError("give a loaded model, or a list or dict of them.")
     return named
