@@ -1,12 +1,12 @@
 """Activation patching by role, on any pairs and on twins."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
+from einops import reduce
 from jaxtyping import Float
 
-from sudoku_interp.engine.measure import Group, Item, Sweep, as_groups, measure, site_of
+from sudoku_interp.engine.measure import Group, Item, Sweep, as_groups, measure
 from sudoku_interp.engine.metrics import Metric, Scorer, metric_name
 from sudoku_interp.engine.reuse import once
 from sudoku_interp.engine.sites import Site, make_sites
@@ -16,7 +16,7 @@ from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.measuring import check_model
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.pairs import Pairs
-from sudoku_interp.tasks.problems_or_twins import blocked_minus_free, both_twins
+from sudoku_interp.tasks.problems_or_twins import Subjects, blocked_minus_free, both_twins
 from sudoku_interp.tasks.twins import Twins, check_twins
 
 PATTERN_NOTE = (
@@ -25,33 +25,32 @@ PATTERN_NOTE = (
 )
 
 
-def _groups(
-    model: HookedSudokuTransformer, pairs: Pairs, sites: Item | Sweep | None
-) -> list[Group]:
-    check_model(model)
-    check_type(
-        "pairs", pairs, Pairs, "Pairs(donor, recipient) makes them; for twins, see patch_twins."
-    )
-    return as_groups(make_sites(model, pairs.shared_roles) if sites is None else sites)
-
-
-def _describe(pairs: Pairs, groups: list[Group]) -> dict[str, Any]:
+def _notes(pairs: Pairs, groups: list[Group]) -> list[str]:
     sides = {"recipient": pairs.unmatched, "donor": pairs.reversed().unmatched}
     notes = [f"Only the {side} has: {', '.join(roles)}." for side, roles in sides.items() if roles]
     items = [item for group in groups for item in group]
     if notes and any(isinstance(item, Site) and item.kind == "pattern" for item in items):
         notes.append(PATTERN_NOTE)
-    actions = [[getattr(item, "action", "") for item in group] for group in groups]
-    return {
-        "sites": [[site_of(item).fields() for item in group] for group in groups],
-        "actions": actions if any(map(any, actions)) else None,
-        "notes": notes,
-    }
+    return notes
+
+
+def _sweep(
+    model: HookedSudokuTransformer,
+    pairs: Pairs,
+    sites: Item | Sweep | None,
+    metric: Metric | None,
+    all_lines: bool = False,
+) -> tuple[list[Group], Float[np.ndarray, "2+patch pair"]]:
+    """Return the patches, and the metric of the recipients, of the donors and under each patch."""
+    check_model(model)
+    groups = as_groups(make_sites(model, pairs.shared_roles) if sites is None else sites)
+    read = pairs.readouts(all_lines)
+    return groups, measure(model, pairs, groups, Scorer(metric), read=read, with_donors=True)
 
 
 def patch(
     model: HookedSudokuTransformer,
-    pairs: Pairs,
+    pairs: Pairs | Twins,
     sites: Item | Sweep | None = None,
     *,
     metric: Metric | None = None,
@@ -63,21 +62,24 @@ def patch(
     acts as one. By default the sites are the stream, heads, MLPs, Q, K, V and patterns at every
     shared text role, and the metric is the logit difference, no minus yes. `all_lines` measures at
     every line's read-out, and the default metric is then their mean.
+
+    Of twins, each is patched from the other, and the metric is the twin difference. A full swap
+    turns its sign, so an ablation that only erases it recovers half of the gap.
     """
-    groups = _groups(model, pairs, sites)
-    read = pairs.readouts(all_lines)
-    values = measure(model, pairs, groups, Scorer(metric), read=read, with_donors=True)
-    recipient, donor, patched = values[None, 0], values[None, 1], values[None, 2:]
-    return PatchResult(
-        directions=["donor into recipient"],
-        metric=metric_name(metric, pairs),
-        recipient=recipient,
-        donor=donor,
-        gap=donor - recipient,
-        effect=patched - recipient[:, None],
-        leakage=None,
-        puzzles=pairs.puzzles,
-        **_describe(pairs, groups),
+    if not isinstance(pairs, Twins):
+        check_type("pairs", pairs, Pairs, "Pairs(donor, recipient) makes them, or give twins.")
+    subjects = Subjects.of(pairs)
+    groups, values = _sweep(model, subjects.pairs, sites, metric, all_lines)
+    values = subjects.paired(values)
+    return PatchResult.of(
+        "each twin into the other" if subjects.are_twins else "donor into recipient",
+        groups,
+        metric_name(metric, subjects.pairs, subjects.are_twins),
+        subjects.puzzles,
+        recipient=values[0],
+        donor=values[1],
+        patched=values[2:],
+        notes=_notes(subjects.pairs, groups),
     )
 
 
@@ -93,9 +95,19 @@ def twin_pairs(donor: Twins, recipient: Twins) -> Pairs:
     )._with_one_set_of_roles(4)
 
 
-def _follows_donor(values: Float[np.ndarray, "patch 2 2 n"]) -> Float[np.ndarray, "patch n"]:
-    """Return how far the metric moves with the donor's twin, whichever the recipient is."""
-    return np.asarray((values[:, :, 0] - values[:, :, 1]).mean(axis=1))
+def _leakage(
+    model: HookedSudokuTransformer,
+    pairs: Pairs,
+    recipient: Twins,
+    groups: list[Group],
+    metric: Metric | None,
+    patched: Float[np.ndarray, "patch 4*n"],
+) -> Float[np.ndarray, "patch n"]:
+    """Return how much more the metric follows the donor's twin than with donors of its own kind."""
+    own_donors = pairs._with_own_kind(Problems.of([recipient.blocked, recipient.free] * 2))
+    extra = patched - measure(model, own_donors, groups, Scorer(metric))[1:]
+    by_donor = reduce(extra, "patch (own donor n) -> donor patch n", "mean", own=2, donor=2)
+    return np.asarray(by_donor[0] - by_donor[1])
 
 
 def patch_twins(
@@ -115,23 +127,19 @@ def patch_twins(
     counts as full recovery; by default, the donor's twin difference minus the recipient's.
     """
     pairs = twin_pairs(donor, recipient)
-    groups = _groups(model, pairs, sites)
-    values = measure(model, pairs, groups, Scorer(metric), with_donors=True)
-    values = values.reshape(-1, 2, 2, len(donor))
-    matched = values[:, 0, 0] - values[:, 1, 1]
-    own_donors = pairs._with_own_kind(Problems.of([recipient.blocked, recipient.free] * 2))
-    unchanged = measure(model, own_donors, groups, Scorer(metric))[1:]
-    leakage = _follows_donor(values[2:] - unchanged.reshape(-1, 2, 2, len(donor)))
-    return PatchResult(
-        directions=[direction],
-        metric=metric_name(metric, pairs, of_twins=True),
-        recipient=matched[None, 0],
-        donor=matched[None, 1],
-        gap=(matched[1] - matched[0] if gap is None else gap)[None],
-        effect=(matched[2:] - matched[0])[None],
-        leakage=leakage[None],
-        puzzles=recipient.puzzles,
-        **_describe(pairs, groups),
+    groups, values = _sweep(model, pairs, sites, metric)
+    matched = values[:, : len(donor)] - values[:, -len(donor) :]
+    return PatchResult.of(
+        direction,
+        groups,
+        metric_name(metric, pairs, of_twins=True),
+        recipient.puzzles,
+        recipient=matched[0],
+        donor=matched[1],
+        patched=matched[2:],
+        gap=gap,
+        leakage=_leakage(model, pairs, recipient, groups, metric, values[2:]),
+        notes=_notes(pairs, groups),
     )
 
 

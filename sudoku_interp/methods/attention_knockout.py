@@ -38,11 +38,9 @@ class Knockout(Intervention):
     _sees_every_token = False
 
     def __init__(self, site: Site, targets: Roles, force: bool = False) -> None:
-        self.site, self.targets, self.force = (
-            replace(site, kind="attn_scores"),
-            listed(targets),
-            force,
-        )
+        self.site = replace(site, kind="attn_scores")
+        self.targets = listed(targets)
+        self.force = force
 
     def _edit(self, scene: Scene, run: Run, at: slice) -> Edit:
         chosen = np.any([run.where(target) for target in self.targets], axis=0)
@@ -58,8 +56,8 @@ class Knockout(Intervention):
 def _require_an_effect(
     model: HookedSudokuTransformer, pairs: Pairs, role: str, to: Roles, force: bool
 ) -> None:
-    run = Run(model, pairs[:1], read=np.array([[pairs.readout.max()]]))
-    bias = model.attention_bias(run.tokens[:, N_CELLS:], run.ids)
+    tokens = model.to_tokens(pairs.recipient[:1])
+    bias = model.attention_bias(tokens[:, N_CELLS:], model.position_ids(tokens))
     length = int(pairs.readout.max()) + 1
     visible = (bias[0, :, :length, :length] > -torch.inf).any(dim=0).cpu().numpy()
     hidden = np.any([pairs.tokens_with(each)[:, :length] for each in listed(to)], axis=0) != force
@@ -102,19 +100,16 @@ def _sweep(
         check_type("each head", site, Site)
         check_choice("kind of site for attention", site.kind, KEY_KINDS)
     values = knocked_out(model, twins, groups, to, gap is not None, metric)
-    plain, named = values[:1], " and ".join(listed(to))
-    full = -plain if gap is None else gap[None]
-    return PatchResult(
-        directions=[f"no attention to {named}" if gap is None else f"all attention to {named}"],
-        sites=[[site.fields() for site in group] for group in groups],
-        metric=metric_name(metric, both_twins(twins), of_twins=True),
-        recipient=plain,
-        donor=plain + full,
+    full = -values[0] if gap is None else gap
+    return PatchResult.of(
+        f"{'no' if gap is None else 'all'} attention to {' and '.join(listed(to))}",
+        groups,
+        metric_name(metric, of_twins=True),
+        twins.puzzles,
+        recipient=values[0],
+        donor=values[0] + full,
+        patched=values[1:],
         gap=full,
-        effect=(values[1:] - plain)[None],
-        leakage=None,
-        puzzles=twins.puzzles,
-        notes=[],
     )
 
 

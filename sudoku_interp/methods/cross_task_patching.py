@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from jaxtyping import Float
@@ -66,6 +65,30 @@ def twin_gap(
     return within - twin_difference(model, twins, metric=metric)
 
 
+def _both_ways(
+    model: HookedSudokuTransformer,
+    sides: dict[str, Twins],
+    sites: Item | Sweep | None,
+    metric: Metric | None,
+    gap: Float[np.ndarray, "n"] | None = None,
+) -> PatchResult:
+    """Patch the first of two named sets of twins into the second, and then back."""
+
+    def one_way(donor: str, recipient: str, sign: int) -> PatchResult:
+        return patch_twins(
+            model,
+            sides[donor],
+            sides[recipient],
+            sites,
+            gap=None if gap is None else sign * gap,
+            direction=f"{donor} into {recipient}",
+            metric=metric,
+        )
+
+    first, second = sides
+    return one_way(first, second, 1).joined(one_way(second, first, -1))
+
+
 def patch_naked_into_hidden(
     model: HookedSudokuTransformer,
     twins: Twins,
@@ -81,10 +104,8 @@ def patch_naked_into_hidden(
     """
     if check_twins(twins).blocked.format != HIDDEN_SINGLE:
         raise InputError("these twins must be Hidden Singles; their Naked Singles are made here.")
-    naked, gap = naked_twins(model, twins), twin_gap(model, twins, reference, metric)
-    both = partial(patch_twins, model, sites=sites, metric=metric)
-    forward = both(naked, twins, gap=gap, direction="naked into hidden")
-    return forward.joined(both(twins, naked, gap=-gap, direction="hidden into naked"))
+    sides = {"naked": naked_twins(model, twins), "hidden": twins}
+    return _both_ways(model, sides, sites, metric, twin_gap(model, twins, reference, metric))
 
 
 def patch_layouts(
@@ -100,10 +121,8 @@ def patch_layouts(
     digit, so run a trained digit beside a held-out one.
     """
     condition = condition_of(model)
-    own, own_name = naked_twins(model, twins), condition.naked_layout
-    other_name: Layout = "padded" if own_name == "unpadded" else "unpadded"
-    other = twins.as_naked_singles(other_name, condition.naked_lines)
-    both = partial(patch_twins, model, sites=sites, metric=metric)
+    other: Layout = "padded" if condition.naked_layout == "unpadded" else "unpadded"
+    sides: dict[str, Twins] = {condition.naked_layout: naked_twins(model, twins)}
+    sides[other] = twins.as_naked_singles(other, condition.naked_lines)
     with allow_unseen_formats():
-        forward = both(own, other, direction=f"{own_name} into {other_name}")
-        return forward.joined(both(other, own, direction=f"{other_name} into {own_name}"))
+        return _both_ways(model, sides, sites, metric)

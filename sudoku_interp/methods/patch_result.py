@@ -1,5 +1,6 @@
 """The result of a patching sweep."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sudoku_interp.engine import statistics
+from sudoku_interp.engine.measure import Group, site_of
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import check_choice
@@ -41,6 +43,37 @@ class PatchResult(Result):
     notes: list[str]
     #: What was done at each site, such as "zero". It is empty for a patch from the donor.
     actions: list[list[str]] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        direction: str,
+        groups: Sequence[Group],
+        metric: str,
+        puzzles: statistics.Puzzles,
+        *,
+        recipient: Float[np.ndarray, "n"],
+        donor: Float[np.ndarray, "n"],
+        patched: Float[np.ndarray, "patch n"],
+        gap: Float[np.ndarray, "n"] | None = None,
+        leakage: Float[np.ndarray, "patch n"] | None = None,
+        notes: Sequence[str] = (),
+    ) -> Self:
+        """Return a sweep in one direction. By default the gap is the donor minus the recipient."""
+        actions = [[getattr(item, "action", "") for item in group] for group in groups]
+        return cls(
+            directions=[direction],
+            sites=[[site_of(item).fields() for item in group] for group in groups],
+            actions=actions if any(map(any, actions)) else None,
+            metric=metric,
+            recipient=recipient[None],
+            donor=donor[None],
+            gap=(donor - recipient if gap is None else gap)[None],
+            effect=(patched - recipient)[None],
+            leakage=None if leakage is None else leakage[None],
+            puzzles=puzzles,
+            notes=list(notes),
+        )
 
     @property
     def groups(self) -> list[tuple[Site, ...]]:

@@ -126,6 +126,36 @@ def test_mean_ablating_what_holds_only_a_word_and_its_position_changes_nothing(s
     assert effects[2] > 1e-3
 
 
+@pytest.mark.parametrize("positions", ["sinusoidal", "srl-learned"])
+@settings(max_examples=15)
+@given(chosen=st.lists(sites(), min_size=1, max_size=3))
+def test_several_sites_give_what_the_model_s_cache_holds(positions, chosen):
+    model = tiny_model(positions=positions)
+    cache = model.run_with_cache(model.to_tokens(PROBLEMS))[1]
+    found = si.activations(model, PROBLEMS, chosen, line=LINES)
+    assert list(found) == list(dict.fromkeys(chosen))
+    for site, values in found.items():
+        where = si.Pairs(PROBLEMS, PROBLEMS, LINES).tokens_with(site.role)
+        expected = site.narrow(by_position(site, cache[site.hook])[torch.tensor(where)])
+        assert_close(values[~values.isnan()], expected.flatten(), atol=1e-4, rtol=1e-4)
+
+
+def test_twins_are_patched_from_each_other(model):
+    twins = si.make_twins(3, line=None)
+    head = Site("z", 1, "readout", 0)
+    result = si.patch(model, twins, [head, Site("embed", 0, "cells"), si.Zero(head)])
+    into_blocked, into_free = (
+        si.patch(model, si.Pairs(*sides, twins.line), head).effect[0, 0]
+        for sides in ((twins.free, twins.blocked), (twins.blocked, twins.free))
+    )
+    whole = si.twin_difference(model, twins)
+    zeroed = si.run(model, twins, [si.Zero(head)])
+    expected = [into_blocked - into_free, -2 * whole, zeroed - whole]
+    assert_allclose(result.effect[0], expected, atol=1e-5)
+    assert_allclose(result.gap[0], -2 * whole, atol=1e-5)
+    assert result.metric == "twin difference"
+
+
 @given(site=sites())
 def test_a_donor_s_patch_reaches_every_kind_of_site(site):
     model = tiny_model()
