@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sudoku_interp.engine.metrics import default_metric
-from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.metrics import default_metric, metric_name
+from sudoku_interp.engine.runner import Run, as_numpy, in_runs
 from sudoku_interp.methods.logit_lens import LensResult, require_the_output
 from sudoku_interp.model.fast_paths import require_unchanged
 from sudoku_interp.model.hooked import HookedSudokuTransformer
@@ -25,7 +25,8 @@ def logit_attribution(
     """
     check_model(model)
     require_unchanged(model, "direct attribution", hooks_allowed=True)
-    subjects, labels = Subjects.of(problems, line), list[str]()
+    subjects = Subjects.of(problems, line)
+    labels: list[str] = []
     needed = (
         "hook_embed",
         "pos_embed",
@@ -38,8 +39,7 @@ def logit_attribution(
     )
     hooks = [name for name in model.hook_dict if name.endswith(needed)]
 
-    def work(at: slice) -> list[Tensor]:
-        run = Run(model, subjects.pairs[at], hooks)
+    def work(run: Run, at: slice) -> list[Tensor]:
         cache = model._as_cache({hook: run.at(hook, run.pairs.readout)[:, None] for hook in hooks})
         stack, labels[:] = cache.get_full_resid_decomposition(
             expand_neurons=False, apply_ln=True, pos_slice=0, return_labels=True
@@ -53,10 +53,9 @@ def logit_attribution(
         require_the_output("direct attribution", parts.sum(dim=0), run)
         return [parts.T]
 
-    values = subjects.paired(as_numpy(in_batches(model, len(subjects.pairs), work)[0]).T)
+    values = subjects.paired(as_numpy(in_runs(model, subjects.pairs, work, hooks)[0]).T)
     names = [f"L{name.split('_')[0]} MLP" if "mlp" in name else name for name in labels]
     order = sorted(range(len(names)), key=lambda i: names[i][:2] if names[i][0] == "L" else "")
     ordered = [names[index] for index in order]
-    return LensResult(
-        "direct attribution", subjects.metric, ordered, values[order], subjects.puzzles
-    )
+    metric = metric_name(None, subjects.pairs, subjects.are_twins)
+    return LensResult("direct attribution", metric, ordered, values[order], subjects.puzzles)

@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from sudoku_interp.engine import statistics
+from sudoku_interp.engine.measure import activations
 from sudoku_interp.engine.result import Result
-from sudoku_interp.engine.runner import Run, in_batches
 from sudoku_interp.errors import InputError, check_choice
-from sudoku_interp.methods.logit_lens import at_each_point, stream_points
+from sudoku_interp.methods.logit_lens import stream_points
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.measuring import check_model
 from sudoku_interp.plotting import style
@@ -109,15 +109,15 @@ def _labels(
 def _sample(
     model: HookedSudokuTransformer, given: AnyProblems | Twins, target: Target, role: str | None
 ) -> _Sample:
-    pairs, hooks = Subjects.of(given).pairs, stream_points(model).values()
+    pairs = Subjects.of(given).pairs
     labels, kept = _labels(target, pairs.recipient, pairs.line)
     kinds = roles.queried_cells(pairs.recipient, pairs.line) * SIZE + pairs.recipient.digits - 1
-    (found,) = in_batches(
-        model,
-        len(pairs),
-        lambda at: [at_each_point(Run(model, pairs[at], hooks, whole=role is not None), role)],
-    )
-    return _Sample(found.transpose(0, 1).double().numpy()[:, kept], labels[kept], kinds[kept])
+    role = role or roles.readout_role(pairs.recipient.format)
+    # This refuses a role that is not one token in every problem.
+    pairs.positions(role)
+    found = activations(model, pairs, list(stream_points(model, role).values()))
+    streams = np.stack([each.cpu().double().numpy() for each in found.values()])
+    return _Sample(streams[:, kept], labels[kept], kinds[kept])
 
 
 def _predict(

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from sudoku_interp.engine import statistics
-from sudoku_interp.engine.metrics import default_metric
+from sudoku_interp.engine.metrics import default_metric, metric_name
 from sudoku_interp.engine.result import Result
-from sudoku_interp.engine.runner import Run, as_numpy, in_batches
-from sudoku_interp.engine.sites import hook_name
+from sudoku_interp.engine.runner import Run, as_numpy, in_runs
+from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.measuring import check_model
@@ -44,19 +44,13 @@ class LensResult(Result):
         return plot_lens(self, ax)
 
 
-def stream_points(model: HookedSudokuTransformer) -> dict[str, str]:
-    """Return the hook on the stream after the embeddings, and after each attention and MLP."""
-    points = {"embedding": hook_name("resid_pre", 0)}
+def stream_points(model: HookedSudokuTransformer, role: str = "all") -> dict[str, Site]:
+    """Return the stream after the embeddings, and after each attention and MLP."""
+    points = {"embedding": Site("resid_pre", 0, role)}
     for layer in range(model.cfg.n_layers):
-        points[f"L{layer} attention"] = hook_name("resid_mid", layer)
-        points[f"L{layer} MLP"] = hook_name("resid_post", layer)
+        points[f"L{layer} attention"] = Site("resid_mid", layer, role)
+        points[f"L{layer} MLP"] = Site("resid_post", layer, role)
     return points
-
-
-def at_each_point(run: Run, role: str | None = None) -> Float[Tensor, "batch point d_model"]:
-    """Return the stream at one token of each problem, by default the read-out."""
-    at = run.pairs.readout if role is None else run.pairs.positions(role)
-    return torch.stack([run.at(hook, at) for hook in stream_points(run.model).values()], dim=1)
 
 
 def require_the_output(method: str, found: Float[Tensor, "batch"], run: Run) -> None:
@@ -79,16 +73,19 @@ def logit_lens(
     point is the model's own output.
     """
     check_model(model)
-    subjects, points = Subjects.of(problems, line), stream_points(model)
+    subjects = Subjects.of(problems, line)
+    points = stream_points(model)
+    hooks = [site.hook for site in points.values()]
 
-    def work(at: slice) -> list[Tensor]:
-        run = Run(model, subjects.pairs[at], points.values())
-        values = default_metric(model.unembed(model.ln_final(at_each_point(run))), run.pairs)
+    def work(run: Run, at: slice) -> list[Tensor]:
+        streams = torch.stack([run.at(hook, run.pairs.readout) for hook in hooks], dim=1)
+        values = default_metric(model.unembed(model.ln_final(streams)), run.pairs)
         require_the_output("the logit lens", values[:, -1], run)
         return [values]
 
-    values = subjects.paired(as_numpy(in_batches(model, len(subjects.pairs), work)[0]).T)
-    return LensResult("logit lens", subjects.metric, list(points), values, subjects.puzzles)
+    values = subjects.paired(as_numpy(in_runs(model, subjects.pairs, work, hooks)[0]).T)
+    metric = metric_name(None, subjects.pairs, subjects.are_twins)
+    return LensResult("logit lens", metric, list(points), values, subjects.puzzles)
 
 
 def plot_lens(result: LensResult, ax: Axes | None = None) -> Figure:

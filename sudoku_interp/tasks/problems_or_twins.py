@@ -43,12 +43,6 @@ class Subjects:
             raise InputError("no problems were given.")
         return cls(Pairs(problems, problems, 1 if line is None else line), False)
 
-    @property
-    def metric(self) -> str:
-        if self.pairs.differ_next:
-            return "token difference"
-        return "twin difference" if self.are_twins else "logit difference"
-
     def paired(self, values: Float[np.ndarray, "*lead n"]) -> Float[np.ndarray, "*lead m"]:
         """Return the values, or for twins those of the blocked ones minus those of the free."""
         return blocked_minus_free(values) if self.are_twins else values
