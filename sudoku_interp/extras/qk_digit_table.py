@@ -6,14 +6,14 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import torch
-from einops import einsum
+from einops import einsum, reduce
 from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from sudoku_interp.engine.result import Result
-from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.runner import Run, in_runs
 from sudoku_interp.engine.sites import hook_name
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import require_unchanged
@@ -22,6 +22,7 @@ from sudoku_interp.model.measuring import check_model
 from sudoku_interp.model.record import held_out_digits
 from sudoku_interp.plotting import style
 from sudoku_interp.sudoku.geometry import DIGITS, SIZE
+from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.twins import Twins, check_twins
 
@@ -64,24 +65,22 @@ def match_digits(model: HookedSudokuTransformer, twins: Twins) -> MatchResult:
     layers = range(model.cfg.n_layers)
     hooks = [hook_name(kind, n) for kind in ("q", "k", "pattern") for n in layers]
 
-    def work(at: slice) -> list[Tensor]:
-        q, k, seen = [], [], []
-        for digit in DIGITS:
-            problems = twins.blocked[at].with_digit(digit)
-            run = Run(model, Pairs(problems, problems, twins.line[at]), hooks)
-            asks, blocker = run.pairs.readout, run.pairs.positions("blocker")
-            q.append(torch.stack([run.at(hook_name("q", n), asks, rotated=True) for n in layers]))
-            k.append(torch.stack([run.at(hook_name("k", n), blocker) for n in layers]))
-            patterns = torch.stack([run.at(hook_name("pattern", n), asks) for n in layers])
-            index = send(blocker, model.device)[None, :, None, None]
-            seen.append(patterns.take_along_dim(index, dim=3).sum(dim=(1, 3)))
-        scores = einsum(torch.stack(q), torch.stack(k), "i l n h d, j l n h d -> l h i j")
-        return [scores.float(), torch.stack(seen, dim=-1).float()]
+    rotated = Problems.of([check_twins(twins).blocked.with_digit(digit) for digit in DIGITS])
+    pairs = Pairs(rotated, rotated, np.tile(twins.line, SIZE))
 
-    sums = in_batches(model, len(check_twins(twins)), work, summed=True)
-    table, shares = (as_numpy(total) / len(twins) for total in sums)
-    held_out = held_out_digits(model)
-    return MatchResult(table / model.cfg.d_head**0.5, shares, held_out)
+    def work(run: Run, at: slice) -> list[Tensor]:
+        asks = run.pairs.readout
+        blocker = run.pairs.positions("blocker")
+        q = [run.at(hook_name("q", n), asks, rotated=True) for n in layers]
+        k = [run.at(hook_name("k", n), blocker) for n in layers]
+        index = send(blocker, model.device)[:, None, None]
+        seen = [run.at(hook_name("pattern", n), asks).take_along_dim(index, dim=2) for n in layers]
+        return [torch.stack(each, dim=1).float() for each in (q, k, seen)]
+
+    q, k, seen = (x.unflatten(0, (SIZE, -1)) for x in in_runs(model, pairs, work, hooks))
+    table = einsum(q, k, "i n l h d, j n l h d -> l h i j") / len(twins) / model.cfg.d_head**0.5
+    shares = reduce(seen, "digit n l h 1 -> l h digit", "mean")
+    return MatchResult(table.numpy(), shares.numpy(), held_out_digits(model))
 
 
 def plot_matches(result: MatchResult, heads: int, ax: Axes | None = None) -> Figure:

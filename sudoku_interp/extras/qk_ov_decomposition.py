@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from sudoku_interp.engine.result import Result
-from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.runner import Run, as_numpy, in_runs
 from sudoku_interp.engine.sites import hook_name
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.attention import PARTS
@@ -108,8 +108,7 @@ def split_attention(
         hooks += [f"blocks.{layer}.{end}" for end in ("ln1.hook_scale", "ln2.hook_scale")]
         hooks.append(f"blocks.{layer}.attn.hook_attn_scores")
 
-    def work(at: slice) -> list[Tensor]:
-        run = Run(model, pairs[at], hooks, read=asks[at, None])
+    def work(run: Run, at: slice) -> list[Tensor]:
         cache = run.cache
         each, query, key = (
             send(x, model.device) for x in (np.arange(len(asks[at])), asks[at], told[at])
@@ -134,7 +133,8 @@ def split_attention(
             rows.append([attention, terms, odds - terms.sum(dim=(1, 2)), written])
         return [torch.stack(values).float() for values in zip(*rows, strict=True)]
 
-    means = (as_numpy(x) / len(asks) for x in in_batches(model, len(asks), work, summed=True))
+    sums = in_runs(model, pairs, work, hooks, read=asks[:, None], summed=True)
+    means = (as_numpy(x) / len(asks) for x in sums)
     return SplitResult(role or "readout", to, *means)
 
 

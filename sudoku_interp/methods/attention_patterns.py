@@ -16,7 +16,7 @@ from sudoku_interp.engine import statistics
 from sudoku_interp.engine.metrics import logit_difference
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.reuse import once
-from sudoku_interp.engine.runner import Run, as_numpy, in_batches
+from sudoku_interp.engine.runner import Run, as_numpy, in_runs
 from sudoku_interp.engine.sites import hook_name
 from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.model.devices import send
@@ -221,8 +221,7 @@ def _attend(
     def attend() -> list[np.ndarray]:
         kept: list[np.ndarray] = []
 
-        def work(at: slice) -> list[Tensor]:
-            run = Run(model, pairs[at], hooks, whole=True)
+        def work(run: Run, at: slice) -> list[Tensor]:
             patterns = [run.cache[hook].float() for hook in hooks]
             first = torch.stack([each[: KEPT_PATTERNS - len(kept)] for each in patterns], dim=1)
             kept.extend(first.half().cpu().numpy())
@@ -231,7 +230,7 @@ def _attend(
             weights = torch.stack([(shares @ each)[:, :, 0] for each in patterns], dim=1)
             return [weights, logit_difference(run.logits)[:, 0]]
 
-        return [*map(as_numpy, in_batches(model, len(problems), work)), np.stack(kept)]
+        return [*map(as_numpy, in_runs(model, pairs, work, hooks, whole=True)), np.stack(kept)]
 
     weights, differences, patterns = once(model, pairs, ("attention", role), attend)
     key_roles, names = _key_roles(problems, lines)

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sudoku_interp.engine.edits import Edit
+from sudoku_interp.engine.measure import activations
 from sudoku_interp.engine.metrics import logit_difference
 from sudoku_interp.engine.runner import Run, as_numpy, in_batches
 from sudoku_interp.engine.sites import Site
@@ -25,7 +26,8 @@ def _odds(scores: Float[Tensor, "both query head key"], key: int) -> Float[Tenso
 
 
 def _shifted(wanted: Tensor, key: int, scores: Tensor) -> Tensor:
-    shift, scores = wanted - _odds(scores, key), scores.clone()
+    shift = wanted - _odds(scores, key)
+    scores = scores.clone()
     scores[..., key] += torch.cat([shift, shift])
     return scores
 
@@ -41,18 +43,16 @@ def patch_attention_to_digit(
 
     def work(at: slice) -> list[Tensor]:
         run = Run(model, both_twins(twins[at]))
-        theirs = Run(model, both_twins(donor[at]), [site.hook for site in sites], whole=True)
-        key, their_key = (int(side.pairs.positions("candidate")[0]) for side in (run, theirs))
+        theirs = activations(model, donor[at], sites)
+        key = int(run.pairs.positions("candidate")[0])
         matched = Pairs(donor.blocked[at], twins.blocked[at], twins.line[at], donor.line[at])
-        source, edits = matched.source[:, : run.length], []
-        index, moved = (
-            send(source.clip(min=0)[..., None], model.device),
-            np.tile(source >= their_key, (2, 1)),
-        )
+        their_key = int(matched.reversed().positions("candidate")[0])
+        source = matched.source[:, : run.length]
+        index = send(source.clip(min=0)[..., None], model.device)
+        moved = np.tile(source >= their_key, (2, 1))
+        edits = []
         for site in sites:
-            wanted = _odds(theirs.cache[site.hook].transpose(1, 2), their_key).take_along_dim(
-                index, 1
-            )
+            wanted = _odds(theirs[site], their_key).take_along_dim(index, 1)
             edits.append(Edit(site, moved, change=partial(_shifted, wanted, key)))
         logits = torch.cat(list(run.rerun([edits[: depth + 1] for depth in range(len(sites))])))
         return [torch.sub(*logit_difference(logits)[..., 0].T.chunk(2))]
