@@ -14,6 +14,7 @@ from sudoku_interp.errors import InputError, printable
 from sudoku_interp.plotting.style import figure_html
 from sudoku_interp.registry import Registry
 from sudoku_interp.storage.files import PathLike, read_arrays, refuse_overwrite, write_arrays
+from sudoku_interp.storage.migrations import result_fields
 
 _USERS: Registry[Any] = Registry("result")
 
@@ -59,7 +60,7 @@ class Result:
             kind = _built_in(header["kind"]) or _USERS.find(header["kind"])
             if not issubclass(kind, cls):
                 raise InputError(f"{path} holds a {kind.__name__}, not a {cls.__name__}.")
-            result: Self = kind(**header["fields"], **arrays)
+            result: Self = kind(**result_fields(header["kind"], header["fields"] | arrays))
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} holds a damaged or unknown result ({error!r}).") from None
         return result

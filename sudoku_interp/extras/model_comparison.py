@@ -11,14 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from scipy.optimize import linear_sum_assignment
-from torch import Tensor
 
 from sudoku_interp.engine.interventions import Mean
-from sudoku_interp.engine.measure import measure
+from sudoku_interp.engine.measure import activations, measure
 from sudoku_interp.engine.metrics import Scorer
 from sudoku_interp.engine.result import Result
-from sudoku_interp.engine.runner import Run, as_numpy, in_batches
-from sudoku_interp.engine.sites import hook_name, make_sites
+from sudoku_interp.engine.sites import Site, make_sites
 from sudoku_interp.errors import InputError, check_int
 from sudoku_interp.methods.attention_patterns import attention_patterns
 from sudoku_interp.methods.cross_task_patching import naked_twins
@@ -53,9 +51,8 @@ class ComparisonResult(Result):
     #: Each model's twin difference in each kind of problem.
     twin_difference: Float[np.ndarray, "2 group"]
     #: How alike either head is to its best match among models with random weights, at most.
+    #: Files of result format 2 have none.
     control: Float[np.ndarray, "pair"] | None = None
-    #: Files of result format 2 have no control, but the similarity with the problems shuffled.
-    shuffled: Float[np.ndarray, "first second"] | None = None
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each pair of heads, with the place where their attention differs most.
@@ -121,13 +118,8 @@ def _outputs(
 def _outputs_in_task(
     model: HookedSudokuTransformer, twins: Twins
 ) -> Float[np.ndarray, "n head d_head"]:
-    pairs, hooks = both_twins(twins), [hook_name("z", n) for n in range(model.cfg.n_layers)]
-
-    def work(at: slice) -> list[Tensor]:
-        run = Run(model, pairs[at], hooks)
-        return [torch.cat([run.at(hook, run.read[:, 0]) for hook in hooks], dim=1)]
-
-    found = as_numpy(in_batches(model, len(pairs), work)[0]).astype(float)
+    sites = [Site("z", layer, "readout") for layer in range(model.cfg.n_layers)]
+    found = torch.cat([*activations(model, twins, sites).values()], dim=1).cpu().double().numpy()
     # What is constant within a task says where a head stands in the text, not what it computes.
     return found - found.mean(axis=0)
 

@@ -10,6 +10,8 @@ from typing import Any
 from sudoku_interp.tasks.conditions import STRICT_SETS, kind_of_problems
 
 Header = dict[str, Any]
+#: A comparison's control was once the similarity with the problems shuffled.
+_DROPPED_FIELDS = {("ComparisonResult", "shuffled")}
 
 
 def migrate(kind: str, version: int, header: Header) -> None:
@@ -17,6 +19,11 @@ def migrate(kind: str, version: int, header: Header) -> None:
     last, change = _CHANGES.get(kind, (0, None))
     if change and version <= last:
         change(header)
+
+
+def result_fields(kind: str, stored: Header) -> Header:
+    """Return a result's stored values and arrays, without those that it no longer has."""
+    return {name: value for name, value in stored.items() if (kind, name) not in _DROPPED_FIELDS}
 
 
 def _run(run: Header) -> None:
