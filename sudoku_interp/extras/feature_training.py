@@ -1,6 +1,6 @@
 """`train_features`: fit a sparse autoencoder to a site with SAELens, and measure it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from sudoku_interp.engine.edits import position_first
 from sudoku_interp.engine.interventions import Replace
-from sudoku_interp.engine.measure import measure
+from sudoku_interp.engine.measure import activations, measure
 from sudoku_interp.engine.metrics import Scorer
-from sudoku_interp.engine.runner import Run, in_batches
+from sudoku_interp.engine.runner import in_batches
 from sudoku_interp.engine.sites import Site, vector_width
 from sudoku_interp.errors import InputError, check_int, check_type
 from sudoku_interp.extras.sparse_features import Features
@@ -30,6 +29,7 @@ from sudoku_interp.tasks.twins import Twins
 _BATCH, _LEARNING_RATE = 256, 3e-3
 
 Vectors = Float[Tensor, "token width"]
+Measures = Callable[[Vectors], tuple[Tensor, ...]]
 
 
 class _Tokens:
@@ -40,20 +40,24 @@ class _Tokens:
     ) -> None:
         pairs = Subjects.of(problems).pairs
         pairs.check_role(site.role, needs_donor=False)
-        self.model, self.site, self.pairs = model, site, pairs[pairs.order]
+        self.model = model
+        self.site = site
+        self.pairs = pairs[pairs.order]
         self.width = vector_width(model, site, "features lie")
-        self._owners, self._places = self.pairs.tokens_with(site.role).nonzero()
+        self._owners = self.pairs.tokens_with(site.role).nonzero()[0]
 
     def __len__(self) -> int:
         return len(self._owners)
 
     def _values(self, numbers: Int[np.ndarray, "token"]) -> Vectors:
-        site, (owners, rows) = self.site, np.unique(self._owners[numbers], return_inverse=True)
-        cache = Run(self.model, self.pairs[owners], whole=True).quickly((), [site.hook])[1]
-        index = [send(each, self.model.device) for each in (rows, self._places[numbers])]
-        return site.narrow(position_first(site.kind, cache[site.hook])[*index]).float()
+        owners, rows = np.unique(self._owners[numbers], return_inverse=True)
+        found = activations(self.model, self.pairs[owners], self.site)
+        # A token's rank among those of its own problem.
+        ranks = numbers - np.searchsorted(self._owners, self._owners[numbers])
+        index = [send(each, self.model.device) for each in (rows, ranks)]
+        return found.view(len(owners), -1, self.width)[*index].float()
 
-    def sums(self, measures: Any) -> list[Tensor]:
+    def _sums(self, measures: Measures) -> list[Tensor]:
         """Return each of `measures(vectors)`, summed over all tokens."""
 
         def work(at: slice) -> list[Tensor]:
@@ -64,13 +68,15 @@ class _Tokens:
 
         return in_batches(self.model, len(self.pairs), work, cost=2, summed=True)
 
-    def moments(self) -> tuple[Float[Tensor, "width"], float]:
-        """Return the mean vector, and the mean squared distance from it."""
+    def moments(
+        self, measures: Measures = lambda x: ()
+    ) -> tuple[Float[Tensor, "width"], float, list[Tensor]]:
+        """Return the mean vector, the mean squared distance from it, and the sums of `measures`."""
         origin = self.taken(np.arange(1))[0]
         moved = origin.to(self.model.device)
-        totals = self.sums(lambda x: (x - moved, (x - moved).square()))
-        offset, square = (total / len(self) for total in totals)
-        return origin + offset.float(), float((square - offset.square()).sum())
+        totals = self._sums(lambda x: (x - moved, (x - moved).square(), *measures(x)))
+        offset, square = (total / len(self) for total in totals[:2])
+        return origin + offset.float(), float((square - offset.square()).sum()), totals[2:]
 
     def taken(self, numbers: Int[np.ndarray, "token"]) -> Vectors:
         """Return the tokens with these sorted numbers, on the CPU."""
@@ -105,7 +111,8 @@ def _train(data: _Tokens, count: int, k: int, steps: int, seed: int) -> tuple[Te
         from sae_lens.training.sae_trainer import SAETrainer
     except ImportError:
         raise InputError('train_features needs SAELens: pip install ".[ecosystem]".') from None
-    (centre, variance), device = data.moments(), data.model.device
+    centre, variance, _ = data.moments()
+    device = data.model.device
     if not (scale := max(variance / data.width, 0) ** 0.5):
         raise InputError("this site has the same activation at every token, so it has no features.")
     config = TopKTrainingSAEConfig(
@@ -152,7 +159,8 @@ def train_features(
     site.check(model)
     k = check_int("k", k, 1, check_int("the number of features", features, 1))
     steps, seed = check_int("steps", steps, 1), check_int("the seed", seed, 0)
-    data, fresh = _Tokens(model, problems, site), _Tokens(model, test, site)
+    data = _Tokens(model, problems, site)
+    fresh = _Tokens(model, test, site)
     require_fresh(data.pairs.grids, fresh.pairs.grids, ("problems", "test"))
     with own_modes(model.device, grad=True):
         centre, found = _train(data, int(features), k, steps, seed)
@@ -169,8 +177,7 @@ def train_features(
         active = trained.encode(x)
         return active > 0, active, (trained.decode(active) - x).square()
 
-    with own_modes(model.device):
-        (counts, totals, errors), variance = fresh.sums(use), fresh.moments()[1]
+    _, variance, (counts, totals, errors) = fresh.moments(use)
     return replace(
         trained,
         frequency=(counts / len(fresh)).float().numpy(),

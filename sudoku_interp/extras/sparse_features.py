@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -20,10 +21,8 @@ from sudoku_interp.model.devices import send
 from sudoku_interp.plotting import style
 
 _VERSIONS = ("original", "reconstructed", "untrained autoencoder", "mean ablation")
-
-
-def _like(x: Tensor, *arrays: np.ndarray) -> list[Tensor]:
-    return [send(array, x.device).to(x.dtype) for array in arrays]
+#: Each autoencoder's arrays as they were when they were sent to a device, and the tensors there.
+_SENT: WeakKeyDictionary[Any, dict[Any, tuple[np.ndarray, Tensor]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,20 +50,29 @@ class Features(Result):
     def width(self) -> int:
         return len(self.b_dec)
 
+    @torch.inference_mode(False)
+    def _weight(self, name: str, like: Tensor) -> Tensor:
+        """Return an array on the device of `like`. It is sent again only if it has been changed."""
+        sent = _SENT.setdefault(self, {})
+        key = name, like.device, like.dtype
+        if key not in sent or not np.array_equal(sent[key][0], getattr(self, name)):
+            array = getattr(self, name).copy()
+            sent[key] = array, send(array, like.device).to(like.dtype)
+        return sent[key][1]
+
     def encode(self, x: Float[Tensor, "*lead width"]) -> Float[Tensor, "*lead feature"]:
         """Return every feature's activation."""
-        W_enc, b_enc, b_dec = _like(x, self.W_enc, self.b_enc, self.b_dec)
+        W_enc, b_enc, b_dec = (self._weight(name, x) for name in ("W_enc", "b_enc", "b_dec"))
         inputs = (x - b_dec) @ W_enc + b_enc
         values, indices = inputs.topk(self.k, dim=-1)
         return torch.zeros_like(inputs).scatter(-1, indices, values.relu())
 
     def decode(self, features: Float[Tensor, "*lead feature"]) -> Float[Tensor, "*lead width"]:
-        W_dec, b_dec = _like(features, self.W_dec, self.b_dec)
-        return features @ W_dec + b_dec
+        return features @ self._weight("W_dec", features) + self._weight("b_dec", features)
 
     def direction(self, feature: int, like: Tensor) -> Float[Tensor, "width"]:
         """Return what a feature writes when its activation is 1, on the device of `like`."""
-        return _like(like, self.W_dec[feature].copy())[0]
+        return self._weight("W_dec", like)[feature].clone()
 
     def site(self, feature: int, role: str | None = None) -> Site:
         """Return one feature as a site. Changing it leaves the reconstruction's error in place."""
@@ -112,7 +120,8 @@ class _Reconstruction(Intervention):
     """Replace a site's activation with its reconstruction, which treats each token by itself."""
 
     def __init__(self, features: Features) -> None:
-        self.site, self.features = Site(**features.trained_on), features
+        self.site = Site(**features.trained_on)
+        self.features = features
 
     @property
     def action(self) -> str:

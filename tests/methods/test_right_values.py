@@ -253,5 +253,5 @@ def test_a_view_gets_a_new_id_each_time_that_it_is_shown(model):
 
 
 def test_too_many_counterfactuals_are_refused_before_any_is_drawn():
-    with pytest.raises(si.InputError, match="from 1 to 50000000"):
+    with pytest.raises(si.InputError, match="the limit is 50,000,000"):
         si.make_counterfactuals("candidate", TWINS.free, 50_000_001)

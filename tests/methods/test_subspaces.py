@@ -71,7 +71,9 @@ def test_resuming_with_the_donor_s_values_is_patching(norm, positions):
 def test_the_digit_s_subspace_transfers_and_steers():
     """Seed 0 shares the subspace between its tasks, and seed 3 lacks the held-out digits there."""
     sharing, model = (
-        si.HookedSudokuTransformer.from_pretrained("digits-unpadded", seed, device="cpu")
+        si.HookedSudokuTransformer.from_pretrained(
+            "digits-unpadded", seed, recipe="fast-2", device="cpu"
+        )
         for seed in (0, 3)
     )
     trained = si.hidden_singles(400, model.provenance.condition.split.trained, seed=3)
