@@ -23,19 +23,23 @@ EXAMPLES = {
     and page.stem != "ecosystem"
 }
 #: At the small scale, no argument of a method is larger than this.
-MOST = {"steps": 2, "epochs": 1, "refine": 2, "random": 1, "n": 4}
+MOST = {"steps": 2, "epochs": 1, "refine": 2, "random": 1, "n": 4, "keep": 0.01}
+#: These take the place of an argument that is None, and would stand for a long list.
+SHORT_LISTS = {"sites": [si.Site("z", 0, "readout", 1)], "sizes": [2, 20]}
 #: It also gets only a few problems and sites, unless it would refuse so few.
 FEW = 3
 NEED_MANY = ("compare_models", "linear_probe", "repair")
 
 
 def shrunk(name, value):
+    if value is None:
+        return SHORT_LISTS.get(name)
     is_many_sites = name == "sites" and isinstance(value, list)
     if is_many_sites or isinstance(value, si.Problems | si.Twins | si.Pairs):
         return value[:FEW]
     if isinstance(value, si.Recipe):
         return replace(value, hidden_singles=8, batch_size=2, validation_size=2, test_size=2)
-    return min(value, MOST[name]) if name in MOST and value is not None else value
+    return min(value, MOST[name]) if name in MOST else value
 
 
 def at_a_small_scale(method):
