@@ -328,3 +328,25 @@ STREAM = Site("resid_pre", 1, "readout")
 def test_an_intervention_that_cannot_work_is_refused(model, make, message):
     with pytest.raises(InputError, match=message):
         si.run(model, PROBLEMS, [make()])
+
+
+TWINS, FRESH = (si.make_twins(12, line=None, seed=seed).with_digit(2) for seed in (1, 2))
+
+
+def test_a_function_gets_one_problem_at_a_time(trained):
+    site = si.Site("z", 2, "readout")
+    mean = si.Intervention(site, lambda x: x.mean(0).expand_as(x))
+    assert_allclose(si.run(trained, TWINS, [mean]), si.run(trained, TWINS), atol=1e-4)
+
+
+def test_directions_that_overlap_cannot_both_be_set(model):
+    a, b, c = (
+        si.Site("resid_pre", 1, direction=v) for v in ([1] * 16, [1] + [0] * 15, [0, 1] + [0] * 14)
+    )
+    with pytest.raises(si.InputError, match="not orthogonal"):
+        si.run(model, TWINS, [si.Zero(a), si.Zero(b)])
+    with pytest.raises(si.InputError, match="not orthogonal"):
+        model.solve(TWINS.free, interventions=[si.Zero(a), si.Zero(b)])
+    plane = si.Site("resid_pre", 1, subspace=[b.direction, c.direction])
+    both = si.run(model, TWINS, [si.Zero(b), si.Zero(c)])
+    assert_allclose(both, si.run(model, TWINS, [si.Zero(plane)]), atol=1e-5)

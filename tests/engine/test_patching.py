@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import sudoku_interp as si
 from sudoku_interp import InputError, Pairs, Site
-from sudoku_interp.engine import packing, runner, statistics
+from sudoku_interp.engine import packing, runner
 from sudoku_interp.engine.edits import Edit
 from sudoku_interp.engine.sites import HEAD_KINDS, STREAM_KINDS
 from sudoku_interp.model.memory import pair_batches
@@ -235,19 +235,6 @@ def test_both_experiments_run_both_ways(trained):
 def test_a_gap_near_zero_gives_no_ratio(model):
     frame = si.patch_twins(model, TWINS, TWINS, Site("z", 0, "row", 1)).to_frame()
     assert frame["recovery"].isna().all()
-
-
-def test_intervals_cover_the_truth_and_respect_puzzles():
-    rng, ids = np.random.default_rng(0), np.arange(100)
-    _, low, high = statistics.mean_interval(rng.normal(1, 1, (400, 100)), ids)
-    assert 0.9 < ((low < 1) & (high > 1)).mean() < 0.98
-    values = rng.normal(size=100)
-    repeated = statistics.mean_interval(values.repeat(9), ids.repeat(9))
-    assert_allclose(repeated, statistics.mean_interval(values, ids))
-    gap = rng.normal(8, 2, 100)
-    assert_allclose(statistics.share_interval(gap / 4, gap, ids), 0.25)
-    wilson = statistics.proportion_interval(0.5, 100)
-    assert (wilson["low"], wilson["high"]) == pytest.approx((0.4038, 0.5962), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -56,3 +56,25 @@ def test_lone_values_stand_for_lists_and_cells_have_roles(trained):
 def test_a_wrong_call_gets_a_refusal_that_names_our_way(model, call, message):
     with pytest.raises(InputError, match=message):
         call(model)
+
+
+STREAM = si.Site("resid_post", 1, "readout")
+
+
+SWAPS = si.make_counterfactuals("blocked", si.hidden_singles(100), 16)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: si.linear_probe(m, "blocked", TWINS, {"same": TWINS.with_digit(5)}),
+        lambda m: si.trace_edges(m, TWINS, TWINS),
+        lambda m: si.trace_circuit(m, TWINS, TWINS[:6]),
+        lambda m: si.weigh_hypotheses(m, TWINS, TWINS, 4),
+        lambda m: si.train_features(m, STREAM, TWINS, TWINS),
+        lambda m: si.find_subspace(m, STREAM, SWAPS, {"same": SWAPS}),
+    ],
+)
+def test_a_test_on_the_puzzles_of_the_fit_is_refused(trained, call):
+    with pytest.raises(si.InputError, match=r"100% of the problems in .* are on puzzles that"):
+        call(trained)

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -117,3 +119,14 @@ def test_rotation_accuracy_matches_generation():
 def test_bad_calls(model, call, message):
     with pytest.raises(InputError, match=message):
         call(model)
+
+
+TWINS, FRESH = (si.make_twins(12, line=None, seed=seed).with_digit(2) for seed in (1, 2))
+
+
+def test_a_view_gets_a_new_id_each_time_that_it_is_shown(model):
+    view = si.attention_patterns(model, TWINS).circuitsvis()
+    first, second = (re.findall(r"circuits-vis-[\w-]+", view._repr_html_()) for _ in range(2))
+    assert len(first) == 2
+    assert len({*first}) == len({*second}) == 1
+    assert first != second

@@ -121,3 +121,18 @@ def test_a_faulty_model_differs_from_a_sound_one_in_the_planted_heads():
     differing = frame[(frame["first_attention"] - frame["second_attention"]).abs() > 0.5]
     assert set(differing["first"]) == set(differing["second"]) == {"L0H0", "L1H0"}
     assert set(differing["differs_in"]) <= {"Hidden Single, digit 4", "Hidden Single, digit 5"}
+
+
+load = si.HookedSudokuTransformer.from_pretrained
+
+
+def test_two_trained_seeds_are_more_alike_than_the_control(trained):
+    other = load("digits-unpadded", 1, recipe="fast-1")
+    table = si.compare_models(trained, other, si.make_twins(100, line=None)).to_frame()
+    assert (table["similarity"] > table["control"] + 0.1).any()
+
+
+@pytest.mark.parametrize("value", [(1.0, 100.0), [1, 100], {"both": (1.0, 100.0)}])
+def test_several_values_are_never_averaged_into_one(model, value):
+    with pytest.raises(si.InputError, match="Return a dict"):
+        si.map_models([model], lambda _: value)

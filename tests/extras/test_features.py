@@ -1,3 +1,4 @@
+import pickle
 import sys
 from dataclasses import replace
 
@@ -107,3 +108,62 @@ def test_top_examples_of_the_planted_decider_are_blocked():
     }
     with pytest.raises(si.InputError, match="one neuron, feature or direction"):
         si.top_examples(si.planted_model(None), PROBLEMS, si.Site("post", 1, "readout"))
+
+
+TWINS, FRESH = (si.make_twins(12, line=None, seed=seed).with_digit(2) for seed in (1, 2))
+
+
+STREAM = si.Site("resid_post", 1, "readout")
+
+
+@pytest.fixture
+def features():
+    """An autoencoder with random weights, whose feature 0 is never active."""
+    rng = np.random.default_rng(0)
+    shapes = (16, 12), (12,), (12, 16), (16,)
+    W_enc, b_enc, W_dec, b_dec = (rng.normal(size=shape).astype(np.float32) for shape in shapes)
+    b_enc[0] = -1e4
+    return si.Features(STREAM.fields(), 4, W_enc, b_enc, W_dec / 8, b_dec, *[None] * 5)
+
+
+def test_several_features_are_read_once_and_changed_together(model, features):
+    def without(x):
+        return x - features.encode(x)[..., :8] @ torch.tensor(features.W_dec[:8])
+
+    zeros, by_hand = (
+        [si.Zero(features.site(i)) for i in range(8)],
+        [si.Intervention(STREAM, without)],
+    )
+    for listed in (zeros, zeros[::-1], zeros + zeros[3:]):
+        assert_allclose(si.run(model, TWINS, listed), si.run(model, TWINS, by_hand), atol=1e-4)
+    assert model.solve(TWINS.free, interventions=zeros) == model.solve(
+        TWINS.free, interventions=by_hand
+    )
+
+
+def test_an_autoencoder_follows_its_edited_weights_and_pickles(model, features):
+    reconstruction = pickle.loads(pickle.dumps(features.reconstruct()))
+    assert_allclose(*(si.run(model, TWINS, [x]) for x in (reconstruction, features.reconstruct())))
+    features.W_dec[:] = 0
+    constant = si.run(model, TWINS.free, [si.Replace(STREAM, features.b_dec)])
+    assert_allclose(si.run(model, TWINS.free, [features.reconstruct()]), constant, atol=1e-5)
+
+
+def test_a_feature_that_never_fires_has_no_top_examples(model, features, tmp_path):
+    si.top_examples(model, TWINS, features.site(0)).save(tmp_path / "examples")
+    result = si.Result.load(tmp_path / "examples")
+    assert result.to_frame().empty
+    assert "never active" in repr(result)
+    assert "never active" in result.plot().axes[0].texts[0].get_text()
+    for feature in range(1, 12):
+        table = si.top_examples(model, TWINS, features.site(feature), 24).to_frame()
+        assert (table.query("example == 'top'")["activation"] > 0).all()
+
+
+def test_variance_is_explained_about_the_tests_own_mean(trained):
+    pytest.importorskip("sae_lens", reason="sae-lens is not installed")
+    site, test = si.Site("resid_post", 1, "readout"), FRESH.with_digit(5)
+    found = si.train_features(trained, site, TWINS, test, features=16, k=4, steps=20)
+    x = si.activations(trained, test, site)
+    error = (found.decode(found.encode(x)) - x).square().sum() / (x - x.mean(0)).square().sum()
+    assert found.variance_explained == pytest.approx(1 - float(error), abs=1e-3)

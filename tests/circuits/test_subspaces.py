@@ -128,3 +128,8 @@ def test_bad_arguments_are_refused(model):
     ):
         with pytest.raises(si.InputError, match=message):
             si.find_subspace(model, site, pairs, {"test": test})
+
+
+def test_too_many_counterfactuals_are_refused_before_any_is_drawn():
+    with pytest.raises(si.InputError, match="the limit is 50,000,000"):
+        si.make_counterfactuals("candidate", HIDDEN, 50_000_001)

@@ -1,6 +1,7 @@
 """Edge circuits, against a slow reference written with hooks, and against TransformerLens."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -321,7 +322,7 @@ def test_a_result_saves_exports_and_overlaps(tmp_path):
         first.overlap(quickly(small(), FIRST, OTHERS, by_role=True, sizes=[]))
 
 
-def test_the_shipped_architecture_has_1180_edges():
+def test_three_layers_of_ten_heads_have_1180_edges():
     assert len(EdgeGraph(3, 10).ends) == 1180
 
 
@@ -345,3 +346,16 @@ def test_the_shipped_architecture_has_1180_edges():
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(si.InputError, match=message):
         call(small())
+
+
+def test_every_edge_of_a_circuit_lies_on_a_path(trained):
+    twins, fresh = (si.make_twins(12, line=None, seed=seed).with_digit(2) for seed in (1, 2))
+    result = quickly(trained, twins, fresh, steps=2, sizes=[12], random=0)
+    size = next(size for size in range(1, 99) if 0 < len(result.circuit(size)) < size)
+    circuit, best = result.circuit(size), result.to_frame()["edge"][:size].tolist()
+    ends = [re.fullmatch(r"(.*) -> (.*?)(?: [QKV])?", edge).groups() for edge in circuit]
+    senders, receivers = map(set, zip(*ends, strict=True))
+    assert senders - {"embed"} == receivers - {"logits"}
+    assert si.run_edges(trained, fresh, circuit) == pytest.approx(
+        si.run_edges(trained, fresh, best)
+    )
