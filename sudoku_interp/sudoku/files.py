@@ -1,6 +1,5 @@
 """Reading a file of grids."""
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -12,6 +11,8 @@ from sudoku_interp.sudoku.grid import Grid, parse_grids
 
 #: Room for about half a million grids, one to a line.
 MAX_BYTES = 20_000_000
+#: A grid is mostly punctuation, which would fit many other encodings just as well.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 def read_grids(path: str | os.PathLike[str], *, transpose: bool = False) -> list[Grid]:
@@ -35,10 +36,9 @@ def _decode(data: bytes) -> str:
         raise InputError(f"it is over the limit of {MAX_BYTES // 10**6} MB; split it.")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError("this is a workbook or an archive; save the sheet as CSV.")
-    # A grid is mostly punctuation, which says nothing of its encoding. So the choice is kept
-    # between the Unicode form that its first bytes show and what Windows writes.
-    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
-    found = from_bytes(data, cp_isolation=encodings, threshold=100.0).best()
+    found = from_bytes(data, cp_isolation=_ENCODINGS, threshold=100.0).best()
     if found is None or "\0" in (text := str(found)):
-        raise InputError("this is not a text file in UTF-8, UTF-16 or Windows-1252.")
+        raise InputError(
+            "this is not text in UTF-8, Windows-1252, or UTF-16 with a byte order mark."
+        )
     return text

@@ -123,16 +123,25 @@ def test_faults_are_named_and_never_guessed(text, message):
         parse_grids(text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_encodings(tmp_path, encoding):
     (tmp_path / "g").write_bytes(f"Énigme\n{sheet(';')}".encode(encoding))
     assert read_grids(tmp_path / "g") == [GRID]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 def test_a_line_of_little_but_middle_dots_is_read(tmp_path, encoding):
     (tmp_path / "g").write_bytes(("····2" + "·" * 31).encode(encoding))
     assert read_grids(tmp_path / "g") == [Grid.parse("....2" + "." * 31)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_needs_its_byte_order_mark(tmp_path, encoding):
+    (tmp_path / "g").write_bytes(f"\ufeff{GRID}".encode(encoding))
+    assert read_grids(tmp_path / "g") == [GRID]
+    (tmp_path / "g").write_bytes(str(GRID).encode(encoding))
+    with pytest.raises(InputError, match="byte order mark"):
+        read_grids(tmp_path / "g")
 
 
 PUZZLE = SOLUTION[:7] + "0" * 20 + SOLUTION[27:]
