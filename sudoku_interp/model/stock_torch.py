@@ -151,7 +151,7 @@ def config_of(plain: Any, condition: Condition, settings: dict[str, Any]) -> Sud
     readings = {"question_supplied": True} | {k: v for k, v in chosen.items() if v is not None}
     if condition.positions == "alibi":
         readings["positions"] = "alibi-whole"
-    sizes = {
+    sizes: dict[str, Any] = {
         "d_model": layer.linear1.in_features,
         "d_mlp": layer.linear1.out_features,
         "n_heads": layer.self_attn.num_heads,
@@ -162,7 +162,7 @@ def config_of(plain: Any, condition: Condition, settings: dict[str, Any]) -> Sud
         "eps": layer.norm1.eps,
         "new_words": condition.new_words,
     }
-    return SudokuConfig(**(sizes | readings | settings | {"device": "cpu"}))
+    return SudokuConfig(**(sizes | readings | settings), device="cpu")
 
 
 def copy_from(plain: Any, model: Network, words: Sequence[str] | None) -> None:
