@@ -148,7 +148,8 @@ def config_of(plain: Any, condition: Condition, settings: dict[str, Any]) -> Sud
     layer = plain.encoder.layers[0]
     chosen = {name: getattr(condition, name) for name in model_settings.NAMES}
     # A model that learned to write the question word does as well when it is given it.
-    readings = {"question_supplied": True} | {k: v for k, v in chosen.items() if v is not None}
+    readings: dict[str, Any] = {"question_supplied": True}
+    readings |= {name: value for name, value in chosen.items() if value is not None}
     if condition.positions == "alibi":
         readings["positions"] = "alibi-whole"
     sizes: dict[str, Any] = {
