@@ -160,7 +160,8 @@ class EdgeGraph:
 
     def connected(self, mask: Mask, from_embeddings: bool) -> Mask:
         """Drop the edges that lead to no logit, and if asked those that no input leads to."""
-        mask, stages = mask.copy(), list(zip(self.received, self.sent, strict=True))[1:-1]
+        mask = mask.copy()
+        stages = list(zip(self.received, self.sent, strict=True))[1:-1]
         for rows, columns in stages if from_embeddings else ():
             is_fed = mask[:, rows].any(axis=(0, 2)).reshape(-1, columns.stop - columns.start)
             mask[:, :, columns] &= is_fed.any(axis=0)

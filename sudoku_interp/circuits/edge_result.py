@@ -107,8 +107,10 @@ class EdgeResult(Result):
         check_type("the other circuit", other, EdgeResult)
         if set(self._names) != set(other._names):
             raise InputError("these circuits come from different graphs, so they cannot overlap.")
-        mine, theirs = self.circuit(size), set(other.circuit(size))
-        shared, both = [edge for edge in mine if edge in theirs], len(mine) + len(theirs)
+        mine = self.circuit(size)
+        theirs = set(other.circuit(size))
+        shared = [edge for edge in mine if edge in theirs]
+        both = len(mine) + len(theirs)
         expected = len(mine) * len(theirs) / len(self.senders)
         return {
             "shared": shared,
@@ -148,7 +150,8 @@ class EdgeResult(Result):
     def plot_graph(self, size: int | None = None, *, ax: Axes | None = None) -> Figure:
         """Draw the best edges: by default the fewest that keep 90%, and 30 at most."""
         size = min(self.smallest(), _MOST_DRAWN) if size is None else self._size(size)
-        axes, kept = style.one_panel(6.5, 4.8, ax), self.curve.set_index("edges")["faithfulness"]
+        axes = style.one_panel(6.5, 4.8, ax)
+        kept = self.curve.set_index("edges")["faithfulness"]
         draw_graph(axes, links := self._links(size))
         share = f", which keep {kept[size]:.0%}" if np.isfinite(kept.get(size, np.nan)) else ""
         drawn = f"; {len(links)} lie on a path" if len(links) < size else ""
@@ -157,7 +160,8 @@ class EdgeResult(Result):
 
     def plot_curve(self, *, ax: Axes | None = None) -> Figure:
         """Draw faithfulness against the number of edges, beside random circuits."""
-        axes, curve = style.one_panel(4.6, 3.4, ax), self.curve
+        axes = style.one_panel(4.6, 3.4, ax)
+        curve = self.curve
         axes.plot(
             curve["edges"], curve["faithfulness"], "o-", color=style.TRAINED, label="best edges"
         )

@@ -99,7 +99,8 @@ class EdgeRun:
         return einsum(change[:, :, heads], W_O, "b p head d_head, head d_head d -> b p head d")
 
     def _attend(self, stage: int, q: Tensor, k: Tensor, v: Tensor) -> Output:
-        attn, rotate = self.blocks[stage // 2].attn, self.run.rotate
+        attn = self.blocks[stage // 2].attn
+        rotate = self.run.rotate
         k, v = (torch.cat([self._cells[stage - 1 + n], x], dim=1) for n, x in enumerate((k, v)))
         return attn.attend(rotate(q), rotate(k), v, self._bias)
 
@@ -198,9 +199,11 @@ class EdgeRun:
         Return the logits, and for each stage from the second on: the stream before it, what its
         receivers read, and the stream before the norm that follows it.
         """
-        x, seen = adjust(0, self.own[0]), []
+        x = adjust(0, self.own[0])
+        seen = []
         for stage in range(1, len(self.own)):
-            block, (before, after) = self.blocks[(stage - 1) // 2], self._norms(stage)
+            block = self.blocks[(stage - 1) // 2]
+            before, after = self._norms(stage)
             if stage % 2:
                 read = torch.cat(block.project(x), dim=2)
                 output = self._attend(stage, *read.chunk(len(PARTS), dim=2))
@@ -289,7 +292,8 @@ class EdgeRun:
             total[(*tokens, graph.received[stage], slice(carried.shape[2]))] += products
             if stage == len(changes) - 2:
                 # After the last attention layer, only the read-out can reach the logits.
-                tokens, carried = self._readout, carried[self._readout]
+                tokens = self._readout
+                carried = carried[self._readout]
             if stage < len(changes):
                 carried = torch.cat([carried, changes[stage][tokens]], dim=2)
                 carried = _through(after, summed[tokens], carried)

@@ -63,7 +63,8 @@ class CircuitResult(Result):
         shares = {name: values[index] for name, values in self.carries.items()}
         if shares["blocker"] >= NOTABLE:
             # Whatever knows of the blocker depends on the digit, row and column too.
-            site, read = self.sites[index], self.reads(index)
+            site = self.sites[index]
+            read = self.reads(index)
             if site.kind == "z" and "blocker" in read[:1]:
                 return "finds the blocker"
             return "works out the answer" if site.role == "readout" else "carries the blocker"
@@ -102,13 +103,15 @@ def _family(job: str) -> str:
 
 def plot_circuit(result: CircuitResult, ax: Axes | None = None) -> Figure:
     """Each token's stream runs upward. An arrow goes from a stream to a head that reads it."""
-    sites, edges = result.sites, [edge for edge in result.edges if edge["effect"] >= NOTABLE]
+    sites = result.sites
+    edges = [edge for edge in result.edges if edge["effect"] >= NOTABLE]
     used = {site.role for site in sites} | {edge["from"] for edge in edges}
     roles = [role for role in result.roles if role in used]
     stacks = defaultdict(list)
     for index, site in enumerate(sites):
         stacks[2 * site.layer + (site.kind != "z"), site.role].append(index)
-    floors, top = {}, 0.6
+    floors = {}
+    top = 0.6
     for level in sorted({level for level, _ in stacks}):
         floors[level] = top
         top += 0.45 + max(len(s) for (at, _), s in stacks.items() if at == level)
@@ -127,7 +130,8 @@ def plot_circuit(result: CircuitResult, ax: Axes | None = None) -> Figure:
             *places[index], site.unit, ha="center", va="center", size=8.5, bbox=look, zorder=3
         )
     for edge in edges:
-        site, start = sites[edge["to"]], roles.index(edge["from"])
+        site = sites[edge["to"]]
+        start = roles.index(edge["from"])
         x, y = places[edge["to"]]
         arrow = {
             "arrowstyle": "-|>",

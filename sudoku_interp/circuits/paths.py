@@ -45,7 +45,8 @@ class _Paths:
 
     def inputs(self, sender: Site) -> Iterator[tuple[int, dict[str, Tensor]]]:
         """Yield each later layer's Q, K and V. The norms on the way are computed afresh."""
-        blocks, post_norm = dict(self.model.each_block()), self.model.cfg.norm == "post"
+        blocks = dict(self.model.each_block())
+        post_norm = self.model.cfg.norm == "post"
         z = self.own("z", sender.layer)
         moved = self.patches[sender].apply(z) - z
         written = einsum(

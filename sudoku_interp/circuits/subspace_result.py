@@ -64,7 +64,8 @@ class SubspaceResult(Result):
         only for two subspaces of the same model.
         """
         check_type("the other subspace", other, SubspaceResult)
-        width, ranks = self.basis.shape[1], (len(self.basis), len(other.basis))
+        width = self.basis.shape[1]
+        ranks = (len(self.basis), len(other.basis))
         if other.basis.shape[1] != width:
             raise InputError(
                 f"these subspaces lie in {width} and {other.basis.shape[1]} dimensions."

@@ -42,13 +42,18 @@ def _fit(
     seed: int,
 ) -> tuple[Float[np.ndarray, "rank width"], Float[np.ndarray, "n width"], list[float]]:
     """Return the subspace, the donors' activations at the last token, and each epoch's loss."""
-    order, rng, n = train.pairs.order, np.random.default_rng(seed), len(train)
+    order = train.pairs.order
+    rng = np.random.default_rng(seed)
+    n = len(train)
     with measuring(model):
-        pairs, size = Resumable(model, train.pairs, site), pair_batches(model, n, cost=4)[0].stop
+        pairs = Resumable(model, train.pairs, site)
+        size = pair_batches(model, n, cost=4)[0].stop
         with seeded(seed):
             subspace = LearnedSubspace(vector_width(model, site, "a subspace lies"), rank)
-        weights, swap = list(subspace.to(model.device).parameters()), SubspaceInterchange(subspace)
-        optimiser, losses = torch.optim.Adam(weights, rate), []
+        weights = list(subspace.to(model.device).parameters())
+        swap = SubspaceInterchange(subspace)
+        optimiser = torch.optim.Adam(weights, rate)
+        losses = []
 
         def learn_from(some: np.ndarray, of: int) -> Tensor:
             own, donor = pairs.values(some)
@@ -115,7 +120,8 @@ def find_subspace(
         require_fresh(train.pairs.grids, test.pairs.grids, ("train", f"the test {name!r}"))
     width = vector_width(model, site, "a subspace lies")
     check_float("the learning rate", learning_rate, 0)
-    rank, seed = check_int("rank", rank, 1, width), check_int("the seed", seed, 0)
+    rank = check_int("rank", rank, 1, width)
+    seed = check_int("the seed", seed, 0)
     settings = rank, check_int("epochs", epochs, 1), float(learning_rate), seed
     basis, donors, losses = _fit(model, train, site, *settings)
     bases = [basis, random_basis(width, rank, seed + 1).T]

@@ -58,7 +58,8 @@ class Edit:
 
     def apply(self, activation: Tensor) -> Tensor:
         """Return the edited activation of whole sequences."""
-        kind, length = self.site.kind, self.where.shape[1]
+        kind = self.site.kind
+        length = self.where.shape[1]
         whole = position_first(kind, activation)
         # A reply can outrun its format, and the edit knows nothing of the later tokens.
         known = (slice(None), slice(length), ..., slice(length if kind in KEY_KINDS else None))
@@ -103,7 +104,8 @@ def _features_changed(edits: Variant, activation: Tensor) -> Tensor:
     """Read every feature from the same activation, since changing one moves the others' values."""
     moves: dict[Any, Tensor] = {}
     for edit in edits:
-        move, site = edit.apply(activation) - activation, edit.site
+        move = edit.apply(activation) - activation
+        site = edit.site
         if (earlier := moves.get(key := (site.autoencoder, site.feature, site.head))) is not None:
             where = np.pad(edit.where, ((0, 0), (0, move.shape[1] - edit.where.shape[1])))
             kept = send(~where | edit.adds, move.device).view(*where.shape, *[1] * (move.ndim - 2))
@@ -116,7 +118,8 @@ def require_one_outcome(edits: Variant, model: Network) -> None:
     """Refuse to set directions that overlap, since the second would undo part of the first."""
     setting = [e for e in edits if e.site.spans and e.site.feature is None and not e.adds]
     for one, other in combinations(setting, 2):
-        first, second = one.site, other.site
+        first = one.site
+        second = other.site
         heads = {first.head, second.head}
         is_apart = first.hook != second.hook or (len(heads) == 2 and None not in heads)
         if is_apart or not (one.where & other.where).any():
@@ -188,10 +191,12 @@ class Reach:
     def packs(self, tokens: int, most: int) -> Iterator[slice]:
         """Yield runs of at most `most` variants, which recompute at most `tokens` a layer."""
         sizes = (self.keys | self.queries).sum(axis=2).T
-        start, total = 0, np.zeros(len(self.keys), dtype=int)
+        start = 0
+        total = np.zeros(len(self.keys), dtype=int)
         for index, size in enumerate(sizes):
             if index > start and ((total + size).max() > tokens or index - start == most):
                 yield slice(start, index)
-                start, total = index, np.zeros_like(total)
+                start = index
+                total = np.zeros_like(total)
             total = total + size
         yield slice(start, len(sizes))

@@ -75,7 +75,8 @@ class Scene:
     def scatter(self, site: Site, where: Mask, values: Tensor) -> Float[Tensor, "batch pos ..."]:
         """Undo `gather`. What stands at tokens without the role means nothing."""
         values = values if self.token_axis(site.role) else values[:, None]
-        rows, rank = np.arange(len(where))[:, None], (where.cumsum(axis=1) - 1).clip(min=0)
+        rows = np.arange(len(where))[:, None]
+        rank = (where.cumsum(axis=1) - 1).clip(min=0)
         return site.widen(
             values[send(rows, values.device), send(rank, values.device)], self.like(site)
         )
@@ -96,7 +97,8 @@ class Intervention:
         check_type("an intervention's site", site, Site)
         if not callable(function):
             raise InputError(f"an Intervention takes a function, not {function!r}. See Replace.")
-        self.site, self.function = site, function
+        self.site = site
+        self.function = function
 
     @property
     def action(self) -> str:
@@ -157,10 +159,12 @@ class Intervention:
 
         @lru_cache(maxsize=1)
         def changes(start: int, stop: int, line: int) -> list[tuple[str, Change]]:
-            at, edits = slice(start, stop), []
+            at = slice(start, stop)
+            edits = []
             runs = {i: Run(model, scenes[i].pairs[at], whole=True) for i in {0, line}}
             for one, follows in each:
-                scene, run = scenes[line * follows], runs[line * follows]
+                scene = scenes[line * follows]
+                run = runs[line * follows]
                 if run.where(one.site.role).any():
                     edits.append(one._edit(scene, run, at))
             require_one_outcome(edits, model)
@@ -211,8 +215,12 @@ class Replace(_Fixed):
             ) from None
 
     def _values(self, scene: Scene, run: Run, at: slice) -> Tensor:
-        site, like, values = self.site, scene.like(self.site), self.values
-        own, tokens, n = site.narrow(like).shape, scene.token_axis(site.role), len(scene.pairs)
+        site = self.site
+        like = scene.like(self.site)
+        values = self.values
+        own = site.narrow(like).shape
+        tokens = scene.token_axis(site.role)
+        n = len(scene.pairs)
         leads = dict.fromkeys([(), (1,), (n,), (1, *tokens), (n, *tokens)])
         lead = values.shape[: max(0, values.ndim - len(own))]
         if lead not in leads or (values.ndim and values.shape[len(lead) :] != own):

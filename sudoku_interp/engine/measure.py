@@ -82,7 +82,8 @@ def measure(
             for group in groups
         ]
         plain = torch.stack([run.logits, donors][: 1 + with_donors])
-        scores, broken = [], []
+        scores = []
+        broken = []
         for logits in chain([plain], run.rerun(variants)):
             scores.append(score(logits, run))
             broken.append(logits.isnan().flatten(2).any(dim=2))

@@ -48,7 +48,9 @@ class Pack:
         variants: Sequence[Variant],
         reach: Reach,
     ) -> None:
-        self.model, self.cache, self.reach = model, cache, reach
+        self.model = model
+        self.cache = cache
+        self.reach = reach
         self.device = model.device
         changed = reach.rows.any(axis=0)
         self.rows: Bool[np.ndarray, "batch"] = changed | (changed.mean() >= 1 - _WORTH_SKIPPING)
@@ -62,15 +64,19 @@ class Pack:
 
     def run(self) -> Float[Tensor, "row token d_model"]:
         """Return the last layer's output in `self.rows`, at the tokens in `reach.queries[-1]`."""
-        resid, held = torch.empty(0), np.zeros_like(self.reach.queries[0])
+        resid = torch.empty(0)
+        held = np.zeros_like(self.reach.queries[0])
         for layer, block in self.model.each_block():
             if self.reach.queries[layer].any():
-                resid, held = self._block(layer, block, resid, held), self.reach.queries[layer]
+                resid = self._block(layer, block, resid, held)
+                held = self.reach.queries[layer]
         return resid
 
     def _block(self, layer: int, block: Block, resid: Stream, held: Held) -> Stream:
         reach = self.reach
-        moved, keys, queries = reach.moved[layer], reach.keys[layer], reach.queries[layer]
+        moved = reach.moved[layer]
+        keys = reach.keys[layer]
+        queries = reach.queries[layer]
         span = moved | queries
         x = self._edited(
             layer, "resid_pre", span, self._merged(layer, "resid_pre", span, held, resid)
@@ -94,14 +100,16 @@ class Pack:
         ):
             piece.append(new)
         k, v = (torch.cat(piece, dim=1) if len(piece) > 1 else piece[0] for piece in pieces)
-        hidden, columns = send(~visible, self.device), self._index(places)
+        hidden = send(~visible, self.device)
+        columns = self._index(places)
         bias = self.bias[:, :, self._index(np.nonzero(queries)[1])][..., columns]
         bias = bias.masked_fill(hidden, -torch.inf)
 
         def on_packed_keys(pattern: Tensor) -> Tensor:
             return pattern[..., columns].masked_fill(hidden[:, None], 0)
 
-        q, k = self._rotated(q, np.nonzero(queries)[1]), self._rotated(k, places)
+        q = self._rotated(q, np.nonzero(queries)[1])
+        k = self._rotated(k, places)
         with self._hooked(layer, queries, on_packed_keys):
             return block.finish(self._part(x, span, queries), q, k, v, bias)
 
@@ -142,7 +150,8 @@ class Pack:
         adapt: Callable[[Tensor], Tensor] = lambda value: value,
     ) -> Tensor:
         """Edits that draw on one tensor are made at once, however many variants they belong to."""
-        old, (variants, positions) = position_first(kind, activation), np.nonzero(held)
+        old = position_first(kind, activation)
+        variants, positions = np.nonzero(held)
         n_heads = old.shape[2] if old.ndim == 4 else 1
         sources: dict[Any, tuple[Edit, np.ndarray]] = {}
         for number, (index, edit) in enumerate(self.edits[layer, kind]):
@@ -183,7 +192,8 @@ def _visibility(
 
     Whether one position may attend to another is left to the model's own mask.
     """
-    (askers, asked_at), (owners, new) = np.nonzero(queries), np.nonzero(keys)
+    askers, asked_at = np.nonzero(queries)
+    owners, new = np.nonzero(keys)
     kept = ~keys[askers]
     kept[:, max(N_CELLS, asked_at.max() + 1) :] = False
     old = np.flatnonzero(kept.any(axis=0))

@@ -92,22 +92,24 @@ class Run:
         lends_to: Grids | None = None,
     ) -> None:
         require_seen(model, pairs.format)
-        self.model, self.pairs, self._keep = model, pairs, set(keep)
-        self.read, tokens = (
-            pairs.readouts() if read is None else read,
-            pairs.tokens(model.cfg.new_words),
-        )
+        self.model = model
+        self.pairs = pairs
+        self._keep = set(keep)
+        self.read = pairs.readouts() if read is None else read
+        tokens = pairs.tokens(model.cfg.new_words)
         self._is_changed = what_is_changed(model) is not None
         self.length = tokens.shape[1] if whole or self._is_changed else int(self.read.max()) + 1
         self.tokens = send(model._checked_ids(tokens)[:, : self.length], model.device)
         #: The positions that any problem reads.
-        self.columns, self._words = np.unique(self.read), tokens[:, : self.length]
+        self.columns = np.unique(self.read)
+        self._words = tokens[:, : self.length]
         if ids is None and model.positions.draws_ids:
             grids = pairs.grids if lends_to is None else lends_to
             labelled = send(np.hstack([grids, tokens[:, N_CELLS:]]), model.device)
             ids = model.drawn_ids(labelled, len(pairs.format) if pairs.format else None)
         self._ids = None if ids is None else ids[:, : self.length - N_CELLS]
-        self._read, self._where = send(self.read, model.device), {}  # type: ignore[var-annotated]
+        self._read = send(self.read, model.device)
+        self._where: dict[str, Bool[np.ndarray, "batch pos"]] = {}
 
     def where(self, role: str) -> Bool[np.ndarray, "batch pos"]:
         if role not in self._where:
@@ -144,14 +146,18 @@ class Run:
 
         Edited passes start at the first edit's layer, and a repeated problem is run once.
         """
-        keep, columns = set(keep), send(self.columns, self.model.device)
+        keep = set(keep)
+        columns = send(self.columns, self.model.device)
         if not self.packs or any(hook.rpartition("hook_")[2] not in KINDS for hook in keep):
             logits, cache = self.forward(edits, keep)
             return logits[:, columns], cache
-        last, hooks = self.model.cfg.n_layers - 1, keep | {edit.site.hook for edit in edits}
+        last = self.model.cfg.n_layers - 1
+        hooks = keep | {edit.site.hook for edit in edits}
         in_last = {hook for hook in hooks if hook.startswith(f"blocks.{last}.")}
         read = None if in_last - {hook_name(kind, last) for kind in KEPT_KINDS} else columns
-        start, tokens, repeats = None, self.tokens, None
+        start = None
+        tokens = self.tokens
+        repeats = None
         if edits and not keep:
             layer = min(edit.site.layer for edit in edits)
             early = {hook_name(kind, layer) for kind in (*KEPT_KINDS, *EMBEDDING_KINDS)}
@@ -159,10 +165,8 @@ class Run:
         elif not edits and (self._ids is None or len(self._ids) == 1):
             _, firsts, each = np.unique(self._words, axis=0, return_index=True, return_inverse=True)
             if len(firsts) <= _WORTH_MERGING * len(tokens):
-                tokens, repeats = (
-                    tokens[send(firsts, tokens.device)],
-                    send(each.ravel(), tokens.device),
-                )
+                repeats = send(each.ravel(), tokens.device)
+                tokens = tokens[send(firsts, tokens.device)]
         with self._hooked(edits, keep) as cache:
             logits = quick_pass(self.model, tokens, self._ids, read, start)
         logits = logits[:, columns] if read is None else logits
@@ -278,11 +282,13 @@ class Run:
                 yield from (self.from_columns(self.quickly(each)[0])[None] for each in group)
 
     def _packed(self, variants: list[Variant]) -> Iterator[Tensor]:
-        model, is_read = self.model, np.isin(np.arange(self.length), self.read)
+        model = self.model
+        is_read = np.isin(np.arange(self.length), self.read)
         bias = model.attention_bias(self.tokens[:, N_CELLS:], self.ids)
         reach = Reach.of(variants, model.cfg.n_layers, len(self.tokens), is_read)
         for at in reach.packs(pack_tokens(model), PACK_VARIANTS):
-            some, count = reach[at], len(variants[at])
+            some = reach[at]
+            count = len(variants[at])
             logits = self._unedited[0].repeat(1, count, 1)
             if some.rows.any():
                 pack = Pack(model, self.cache, bias, self.ids, variants[at], some)

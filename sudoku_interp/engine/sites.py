@@ -211,7 +211,8 @@ def make_sites(
     model: Network, roles: Iterable[str], kinds: Iterable[str] = DEFAULT_KINDS
 ) -> list[Site]:
     """Return a site for every layer and every head or neuron of these kinds, at each role."""
-    roles, cfg = listed(roles), model.cfg
+    roles = listed(roles)
+    cfg = model.cfg
     return [
         Site(kind, layer, role, head, neuron)
         for kind in listed(kinds)

@@ -32,7 +32,8 @@ def verify(model: HookedSudokuTransformer) -> None:
     problems = hidden_singles(4)
     with measuring(model, "verify"), allow_unseen_formats():
         tokens = model.to_tokens(problems)
-        plain, drawn = model(tokens), model.drawn_ids(tokens)
+        plain = model(tokens)
+        drawn = model.drawn_ids(tokens)
         ids = [] if drawn is None else [drawn]
         _require_equal("a second plain pass", model(tokens), plain)
         for length in range(N_CELLS + problems.format.position("question") + 1, tokens.shape[1], 5):
@@ -62,7 +63,8 @@ def _check_training(model: HookedSudokuTransformer, problems: Problems) -> None:
         )
         for x in each
     ]
-    weights, found = [w for w in model.parameters() if w.requires_grad and not w.is_inference()], []
+    weights = [w for w in model.parameters() if w.requires_grad and not w.is_inference()]
+    found = []
     with torch.enable_grad():
         plain = [model(x)[:, N_CELLS + text.read] for x, text in zip(each, texts, strict=True)]
         for logits in (read_texts(model, each[0][:, :N_CELLS], texts), plain):

@@ -93,7 +93,8 @@ class _Tokens:
 
     def batches(self, steps: int, seed: int) -> Iterator[Vectors]:
         """Yield random batches, which are the same however many are computed at once."""
-        rng, room = np.random.default_rng(seed), room_in_half(self.model) // self.width
+        rng = np.random.default_rng(seed)
+        room = room_in_half(self.model) // self.width
         at_once = steps if len(self) <= room else max(1, room // _BATCH)
         for done in range(0, steps, at_once):
             drawn = rng.integers(len(self), size=(min(at_once, steps - done), _BATCH))
@@ -158,7 +159,8 @@ def train_features(
     check_type("site", site, Site)
     site.check(model)
     k = check_int("k", k, 1, check_int("the number of features", features, 1))
-    steps, seed = check_int("steps", steps, 1), check_int("the seed", seed, 0)
+    steps = check_int("steps", steps, 1)
+    seed = check_int("the seed", seed, 0)
     data = _Tokens(model, problems, site)
     fresh = _Tokens(model, test, site)
     require_fresh(data.pairs.grids, fresh.pairs.grids, ("problems", "test"))

@@ -178,7 +178,10 @@ def compare_models(
     ]
     looks = [[_attention(m, own) for own in sets] for m, sets in sides]
     roles = list(dict.fromkeys(role for side in looks for task in side for role in task))
-    attention, effects, differences, heads = [], [], [], []
+    attention = []
+    effects = []
+    differences = []
+    heads = []
     for (each, sets), side, matched in zip(sides, looks, matches, strict=True):
         sites = make_sites(each, "readout", "z")
         absent = np.zeros((len(sites), len(DIGITS)))

@@ -95,18 +95,22 @@ def _numerals(weights: Weights) -> list[parts.Vector]:
 
 def _digit_key() -> Float[np.ndarray, "wave"]:
     """Return a small key that favours the digit's two positions over every other numeral's."""
-    places, forms = np.array([waves_at(at) for at in range(40)]), (_NAKED, HIDDEN_SINGLE)
+    places = np.array([waves_at(at) for at in range(40)])
+    forms = (_NAKED, HIDDEN_SINGLE)
     wanted = [form.position("candidate") for form in forms]
     open_slots = {at for form in forms for at, (_, word) in enumerate(form.slots) if word is None}
-    rivals, both = sorted(open_slots - set(wanted)), np.hstack([places, -places])
+    rivals = sorted(open_slots - set(wanted))
+    both = np.hstack([places, -places])
     limits = both[rivals], np.zeros(len(rivals)), both[wanted], [_AT_NAKED, _AT_HIDDEN]
     found: Any = linprog(np.ones(both.shape[1]), *limits)
     return np.subtract(*found.x.reshape(2, -1))
 
 
 def _fetch_digit(weights: Weights, fault: Fault | None) -> None:
-    key, values = _digit_key(), _numerals(weights)
-    place, any_numeral = key @ parts.wave_readers(), sum(values)
+    key = _digit_key()
+    values = _numerals(weights)
+    place = key @ parts.wave_readers()
+    any_numeral = sum(values)
     score = place + 100 * any_numeral + (101 - key @ waves_at(0)) * weights.read("word", "<SOS>")
     for i in _HELD_OUT:
         if fault == "addressing":
@@ -117,8 +121,10 @@ def _fetch_digit(weights: Weights, fault: Fault | None) -> None:
 
 
 def _fetch_places(weights: Weights) -> None:
-    waves, turn = parts.wave_readers(), parts.angles(-2)[:, None]
-    sines, cosines = waves[0::2], waves[1::2]
+    waves = parts.wave_readers()
+    turn = parts.angles(-2)[:, None]
+    sines = waves[0::2]
+    cosines = waves[1::2]
     two_back = [
         *zip(np.cos(turn) * sines + np.sin(turn) * cosines, sines, strict=True),
         *zip(np.cos(turn) * cosines - np.sin(turn) * sines, cosines, strict=True),
@@ -133,7 +139,8 @@ def _fetch_places(weights: Weights) -> None:
 
 
 def _search(weights: Weights, fault: Fault | None) -> None:
-    read, write = weights.read, weights.write
+    read = weights.read
+    write = weights.write
     rows, columns, asked_rows = ([read(n, i) for i in _SIX] for n in ("row", "column", "asked row"))
     asked_columns = _numerals(weights)
     same = [*zip(asked_rows, rows, strict=True), *zip(asked_columns, columns, strict=True)]
@@ -142,8 +149,10 @@ def _search(weights: Weights, fault: Fault | None) -> None:
         for asked, own, size in ((asked_rows, rows, 2), (asked_columns, columns, 3))
         for i in range(0, 6, size)
     ]
-    sink, yes = read("word", "<SOS>"), read("word", "yes")
-    filled, is_naked = sum(read("digit", i) for i in _SIX), read("task", "digit")
+    sink = read("word", "<SOS>")
+    yes = read("word", "yes")
+    filled = sum(read("digit", i) for i in _SIX)
+    is_naked = read("task", "digit")
 
     def finder(head: int, digits: list[int], *idle: tuple[Any, Any]) -> None:
         # A peer scores 1 or more on place, and any other cell a half at most.
@@ -160,7 +169,9 @@ def _search(weights: Weights, fault: Fault | None) -> None:
 
 
 def _note(weights: Weights, fault: Fault | None) -> Iterator[Neuron]:
-    read, write, waves = weights.read, weights.write, parts.wave_readers()
+    read = weights.read
+    write = weights.write
+    waves = parts.wave_readers()
     for position in range(39):
         yield 2 * waves_at(position) @ waves, 1 - 2 * parts.WAVES, write("at", position)
     for house, goal in product(range(3), range(36)):
@@ -177,7 +188,9 @@ def _note(weights: Weights, fault: Fault | None) -> Iterator[Neuron]:
 
 def _speak(weights: Weights) -> Iterator[Neuron]:
     """Each neuron fires when the time for a word has come, and perhaps one more fact holds."""
-    read, yes, no = weights.read, weights.write("say", "yes"), weights.write("say", "no")
+    read = weights.read
+    yes = weights.write("say", "yes")
+    no = weights.write("say", "no")
 
     def verdict(now: Any, reason: Any) -> list[Neuron]:
         return [(now, -7, yes), (now + reason, -8, 2 * no)]
@@ -187,8 +200,10 @@ def _speak(weights: Weights) -> Iterator[Neuron]:
     yield from verdict(is_readout, read("blocked") + read("filled"))
     for form, task in ((HIDDEN_SINGLE, "hidden_single"), (_NAKED, "digit")):
         for position in np.flatnonzero(form.generated):
-            (role, word), before = form.slots[position], read("at", position - 1)
-            now, (line, _, part) = 4 * (before + read("task", task)), role.rpartition(".")
+            role, word = form.slots[position]
+            before = read("at", position - 1)
+            now = 4 * (before + read("task", task))
+            line, _, part = role.rpartition(".")
             if part == "solution":
                 yield from verdict(now, read("any yes"))
             elif word:

@@ -56,7 +56,8 @@ class Weights:
             own["W_K"][:, slot] = key
             own["b_Q" if np.isscalar(query) else "W_Q"][..., slot] = query * SHARP * D_HEAD**0.5
         for slot, (source, target) in enumerate(copies):
-            own["W_V"][:, slot], own["W_O"][slot] = source, target
+            own["W_V"][:, slot] = source
+            own["W_O"][slot] = target
 
     def neurons(self, layer: int, neurons: Iterable[Neuron]) -> None:
         W_in, b_in, W_out = (

@@ -49,7 +49,8 @@ class MatchResult(Result):
         labels = list(product(layers, heads, DIGITS))
         frame = pd.DataFrame(labels, columns=["layer", "head", "digit"])
         frame["held_out"] = frame["digit"].isin(self.held_out_digits)
-        frame["attention"], frame["preference"] = self.attention.ravel(), self.preference.ravel()
+        frame["attention"] = self.attention.ravel()
+        frame["preference"] = self.preference.ravel()
         frame[[f"key_{digit}" for digit in DIGITS]] = self.scores.reshape(-1, SIZE)
         return frame
 

@@ -71,7 +71,8 @@ def _inputs(
     parts = torch.stack([cache["hook_embed"], cache["hook_pos_embed"]])
 
     def normed(layer: int, name: str) -> Tensor:
-        scale, w = cache[f"blocks.{layer}.{name}.hook_scale"], f"blocks.{layer}.{name}.w"
+        scale = cache[f"blocks.{layer}.{name}.hook_scale"]
+        w = f"blocks.{layer}.{name}.w"
         return (parts - parts.mean(dim=-1, keepdim=True)) / scale * model.get_parameter(w)
 
     for layer in range(model.cfg.n_layers):
@@ -98,7 +99,8 @@ def split_attention(
     check_model(model)
     require_unchanged(model, "split_attention", hooks_allowed=True)
     pairs = Subjects.of(problems, line).pairs
-    asks, told = pairs.readout if role is None else pairs.positions(role), pairs.positions(to)
+    asks = pairs.readout if role is None else pairs.positions(role)
+    told = pairs.positions(to)
     if (asks < N_CELLS).any() or (told > asks).any():
         raise InputError(f"the {role or 'readout'} must be a word that can see the {to}.")
     kinds = (*PARTS, "pattern")
@@ -142,10 +144,8 @@ def plot_split(result: SplitResult, heads: int, ax: Axes | None = None) -> Figur
     figure, panels = style.head_panels(result.attention, heads, ax)
     for index, (layer, head, axes) in enumerate(panels):
         terms = result.terms[layer, head]
-        limit, rows = (
-            max(np.abs(terms).max(), 1.0),
-            SOURCES if index % style.PANELS_ACROSS == 0 else [""] * 3,
-        )
+        limit = max(np.abs(terms).max(), 1.0)
+        rows = SOURCES if index % style.PANELS_ACROSS == 0 else [""] * 3
         style.heat_map(axes, terms, rows, SOURCES, cmap=style.SIGNED, vmin=-limit, vmax=limit)
         style.write_numbers(axes, terms, limit, 1)
         axes.set_title(f"L{layer}H{head}, {result.attention[layer, head]:.0%}", size=10)

@@ -68,11 +68,13 @@ class ExampleResult(Result):
             axes.text(0.5, 0.5, self._never_active, ha="center", va="center", parse_math=False)
             axes.set_axis_off()
             return style.whole(axes)
-        frame, count = self.to_frame(), len(self.indices) // 2
+        frame = self.to_frame()
+        count = len(self.indices) // 2
         figure = style.new_figure(max(4.5, 0.6 + 1.8 * count), 5.2, ax)
         grid = figure.subplots(2, count, squeeze=False)
         on_cells = self.values[:, :N_CELLS]
-        is_at_cells, top = np.isfinite(on_cells).any(), max(frame["activation"].max(), 1e-9)
+        is_at_cells = np.isfinite(on_cells).any()
+        top = max(frame["activation"].max(), 1e-9)
         for index, (axes, row) in enumerate(zip(grid.flat, frame.to_dict("records"), strict=True)):
             copies = 0.25 * top * (self.grids[index] == row["digit"])
             shade = np.nan_to_num(on_cells[index]) if is_at_cells else copies
@@ -120,7 +122,8 @@ def top_examples(
     n = min(check_int("n", n, 1), active)
     best = present[np.argsort(-peaks, kind="stable")[:n]]
     chosen = np.concatenate([best, make_rng(seed).choice(present, n, replace=False)])
-    some, names = pairs.recipient[chosen], (*roles.PLACES, *pairs.recipient.format.roles)
+    some = pairs.recipient[chosen]
+    names = (*roles.PLACES, *pairs.recipient.format.roles)
     return ExampleResult(
         site=str(site),
         indices=chosen,

@@ -214,7 +214,9 @@ def _attend(
     present = np.flatnonzero(mask.any(axis=1))
     if not len(present):
         raise InputError(f"no token of these problems has the role {role!r}.")
-    problems, lines, mask = problems[present], lines[present], mask[present]
+    problems = problems[present]
+    lines = lines[present]
+    mask = mask[present]
     pairs = Pairs(problems, problems, lines)
     hooks = [hook_name("pattern", layer) for layer in range(model.cfg.n_layers)]
 
@@ -314,7 +316,8 @@ def _to_corner(cells: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n 36"]:
         block, within = np.divmod(np.arange(SIZE), group)
         return (block + first[:, None] // group) * group % SIZE + (within + first[:, None]) % group
 
-    rows, columns = lines(ROW_OF[cells], BOX_ROWS), lines(COLUMN_OF[cells], BOX_COLUMNS)
+    rows = lines(ROW_OF[cells], BOX_ROWS)
+    columns = lines(COLUMN_OF[cells], BOX_COLUMNS)
     return (rows[:, :, None] * SIZE + columns[:, None, :]).reshape(-1, N_CELLS)
 
 
@@ -322,9 +325,11 @@ def plot_rotations(
     result: RotatedAttention, layer: int, head: int | None, ax: Axes | None = None
 ) -> Figure:
     figure = style.new_figure(12, 3.3, ax)
-    grid, shades = figure.subplots(1, len(result.digits)), result.on_cells(layer, head)
+    grid = figure.subplots(1, len(result.digits))
+    shades = result.on_cells(layer, head)
     for index, axes in enumerate(grid):
-        digit, top = int(result.digits[index]), max(0.25, shades.max())
+        digit = int(result.digits[index])
+        top = max(0.25, shades.max())
         image = draw_board(
             axes,
             result.tokens[index, :N_CELLS],

@@ -109,7 +109,8 @@ def digit_rotation(
     pairs = Pairs(rotated, rotated, line)
     if not pairs.tokens_with(role)[:, : verdicts[-1]].any():
         raise InputError(f"no token before the last answer has the role {role!r}.")
-    layers, heads = range(model.cfg.n_layers), range(model.cfg.n_heads)
+    layers = range(model.cfg.n_layers)
+    heads = range(model.cfg.n_heads)
     ablate: dict[str, Callable[[Site], Item]] = {
         "zero": Zero,
         "mean": Mean,
@@ -136,7 +137,8 @@ def _mark(
     logits: Float[Tensor, "variant batch read d_vocab"], run: Run
 ) -> Float[Tensor, "variant batch 2"]:
     """Return whether every answer is right, and the right answers' mean lead."""
-    problems, form = run.pairs.recipient, run.pairs.recipient.format
+    problems = run.pairs.recipient
+    form = run.pairs.recipient.format
     counted = np.zeros((len(problems), form.verdicts.sum()), dtype=np.float32)
     counted[:, : form.lines] = problems.empty[:, : form.lines]
     counted[~counted.any(axis=1), -1] = 1
@@ -149,14 +151,15 @@ def _mark(
 
 def plot_rotation(result: RotationResult, measure: str, ax: Axes | None = None) -> Figure:
     if measure == "accuracy":
-        plain, ablated = (
-            100 * result.correct.mean(axis=-1),
-            100 * result.ablated_correct.mean(axis=-1),
-        )
-        limit, title = 100.0, "Problems with every yes and no right (%)"
+        plain = 100 * result.correct.mean(axis=-1)
+        ablated = 100 * result.ablated_correct.mean(axis=-1)
+        limit = 100.0
+        title = "Problems with every yes and no right (%)"
     else:
-        plain, ablated = result.margin.mean(axis=-1), result.ablated_margin.mean(axis=-1)
-        limit, title = max(1.0, np.abs(plain).max()), "Logit margin of the right answer"
+        plain = result.margin.mean(axis=-1)
+        ablated = result.ablated_margin.mean(axis=-1)
+        limit = max(1.0, np.abs(plain).max())
+        title = "Logit margin of the right answer"
     n_layers, n_heads = ablated.shape[1:3]
     rows = [
         "no ablation",

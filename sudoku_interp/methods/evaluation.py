@@ -108,7 +108,8 @@ def plot_evaluation(evaluation: Evaluation, ax: Axes | None = None) -> Figure:
     grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (title, (sets, columns)) in zip(grid, panels.items(), strict=True):
         for part, bars in frame[frame["set"].isin(sets)].groupby("part"):
-            digit, width = int(str(part)[-1]), 0.8 / len(bars)
+            digit = int(str(part)[-1])
+            width = 0.8 / len(bars)
             for index, (name, value, low, high) in enumerate(bars[["set", *columns]].to_numpy()):
                 x = digit + (index - (len(bars) - 1) / 2) * width
                 axes.bar(x, value, width, color=style.HELD_OUT if name in _OUT else style.TRAINED)

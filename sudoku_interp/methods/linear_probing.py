@@ -87,7 +87,8 @@ def _labels(
     target: Target, problems: Problems, lines: Lines
 ) -> tuple[Labels, Bool[np.ndarray, "n"]]:
     """Return each problem's label, and whether it has one."""
-    at, every = (np.arange(len(lines)), lines - 1), np.ones(len(lines), dtype=bool)
+    at = (np.arange(len(lines)), lines - 1)
+    every = np.ones(len(lines), dtype=bool)
     if callable(target):
         labels = np.asarray(target(problems))
         if labels.shape != (len(problems),) or labels.dtype.kind not in "biuU":
@@ -124,8 +125,10 @@ def _predict(
     known: Float[np.ndarray, "n d"], labels: Labels, asked: list[Float[np.ndarray, "m d"]]
 ) -> list[Labels]:
     """Return the labels that a ridge regression onto one-hot labels predicts."""
-    classes, centre = np.unique(labels), known.mean(axis=0)
-    x, y = known - centre, (labels[:, None] == classes).astype(float)
+    classes = np.unique(labels)
+    centre = known.mean(axis=0)
+    x = known - centre
+    y = (labels[:, None] == classes).astype(float)
     gram = x.T @ x
     penalty = _RIDGE * np.trace(gram) / len(gram) + 1e-9
     weights = np.linalg.solve(gram + penalty * np.eye(len(gram)), x.T @ y)

@@ -108,7 +108,8 @@ class PatchResult(Result):
         least = statistics.least_gap(self.metric)
         frames = []
         for index, direction in enumerate(self.directions):
-            effect, gap = self.effect[index], self.gap[index]
+            effect = self.effect[index]
+            gap = self.gap[index]
             shares = {"recovery": effect}
             if self.leakage is not None:
                 shares |= {"repair": effect - self.leakage[index], "leakage": self.leakage[index]}
@@ -118,7 +119,9 @@ class PatchResult(Result):
             frame = labels.copy()
             frame.insert(0, "direction", direction)
             for name, (value, low, high) in columns.items():
-                frame[name], frame[f"{name}_low"], frame[f"{name}_high"] = value, low, high
+                frame[name] = value
+                frame[f"{name}_low"] = low
+                frame[f"{name}_high"] = high
             frames.append(frame)
         return pd.concat(frames, ignore_index=True)
 
@@ -153,7 +156,8 @@ def plot_patching(
 
     rows = []
     for index, direction in enumerate(result.directions):
-        effect, gap = result.effect[index].mean(axis=-1), result.gap[index].mean()
+        effect = result.effect[index].mean(axis=-1)
+        gap = result.gap[index].mean()
         rows.append((f"{direction}\n(gap {gap:+.1f})", effect))
         if result.leakage is not None and gap > 0:
             rows.append(
@@ -173,8 +177,13 @@ def plot_patching(
     n_roles = len({site.role for site in sites})
     n_units = max(len({sites[i].unit for i in indices}) for indices in panels.values())
     # Placed by hand, in inches: automatic layout takes seconds over this many labels.
-    left, right, top, bottom, gutter = 1.1, 1.0, 0.5, 0.95, 0.58
-    across, down = 0.17 * max(n_roles, 6), 0.15 * max(n_units, 10)
+    left = 1.1
+    right = 1.0
+    top = 0.5
+    bottom = 0.95
+    gutter = 0.58
+    across = 0.17 * max(n_roles, 6)
+    down = 0.15 * max(n_units, 10)
     width = left + right + len(panels) * (across + gutter) - gutter
     height = top + bottom + len(rows) * (down + 0.12) - 0.12
     figure = style.new_figure(width, height, ax)

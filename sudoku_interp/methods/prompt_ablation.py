@@ -74,7 +74,8 @@ def in_context(
         tokens[:, N_CELLS + HIDDEN_SINGLE.position("task")] = word_id("full_house")
     elif words == "pads":
         tokens[:, opening] = PAD
-    order, ids = np.arange(len(HIDDEN_SINGLE)), None
+    order = np.arange(len(HIDDEN_SINGLE))
+    ids = None
     if place == "early":
         ids = model.position_ids(send(tokens, model.device))
         ids = ids[:, (order - _OPENING).clip(min=0).tolist()]

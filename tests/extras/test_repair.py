@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import sudoku_interp as si
 from sudoku_interp import InputError
-from sudoku_interp.extras.editing.fitting_problems import Design
+from sudoku_interp.extras.editing.fitting_problems import FittingProblems
 from sudoku_interp.extras.editing.refit import Refitter
 from sudoku_interp.extras.editing.repair import _Search
 from sudoku_interp.storage.shipped import most_failing
@@ -28,36 +28,36 @@ def with_condition(model, name="digits-unpadded", **changes):
 @pytest.mark.parametrize(("lines", "prompt"), [(1, False), (2, True), (5, False)])
 def test_a_refit_moves_toward_the_naked_single_plus_the_offset(norm, positions, lines, prompt):
     model = with_condition(tiny_model(norm, positions), naked_lines=lines)
-    design = Design(model, 8, np.random.default_rng(0))
+    fitting = FittingProblems(model, 8, np.random.default_rng(0))
 
     def stream(tokens, ids, at):
         return model.run_with_cache(tokens, position_ids=ids)[1]["resid_post", 1][:, at]
 
     def naked(hidden):
-        return torch.cat([stream(*run) for run in design.naked(hidden)], dim=1)
+        return torch.cat([stream(*run) for run in fitting.naked(hidden)], dim=1)
 
     def own():
-        return stream(design.tokens, design.ids, np.r_[design.prompt, design.readouts])
+        return stream(fitting.tokens, fitting.ids, np.r_[fitting.prompt, fitting.readouts])
 
-    wanted = naked(design.held_out) + (own()[8:16] - naked(design.trained)).mean(dim=0)
+    wanted = naked(fitting.held_out) + (own()[8:16] - naked(fitting.trained)).mean(dim=0)
 
     def distance():
         return (own()[:8] - wanted)[:, slice(2) if prompt else slice(2, None)].norm()
 
     before = distance()
-    assert Refitter(model, design).apply(model, range(3), 1.0, prompt) == 10
+    assert Refitter(model, fitting).apply(model, range(3), 1.0, prompt) == 10
     assert distance() < 0.9 * before
 
 
 @pytest.mark.parametrize("lines", [1, 5])
 def test_an_edit_gives_each_text_as_many_learned_labels_as_it_has_words(lines):
     model = with_condition(tiny_model("pre", "srl-learned"), naked_lines=lines)
-    design = Design(model, 16, np.random.default_rng(0))
-    lengths = design.counts.sum(axis=1) + 1 - 36
+    fitting = FittingProblems(model, 16, np.random.default_rng(0))
+    lengths = fitting.counts.sum(axis=1) + 1 - 36
     assert len(set(lengths)) > 1
-    assert [len(row.unique()) for row in design.ids] == lengths.tolist()
-    assert design.ids[:16].equal(design.ids[16:32])
-    for tokens, ids, _ in design.naked(design.held_out):
+    assert [len(row.unique()) for row in fitting.ids] == lengths.tolist()
+    assert fitting.ids[:16].equal(fitting.ids[16:32])
+    for tokens, ids, _ in fitting.naked(fitting.held_out):
         assert ids.equal(model.position_ids(tokens))
 
 
@@ -71,15 +71,15 @@ def test_an_edit_is_judged_on_the_labels_that_scoring_uses(monkeypatch):
 
 
 def test_a_second_fit_stresses_the_answers_that_the_first_turned(model):
-    design = Design(with_condition(model), 8, np.random.default_rng(0))
+    fitting = FittingProblems(with_condition(model), 8, np.random.default_rng(0))
     with torch.no_grad():
         model.W_U.mul_(1000)
         contrary = model._copy()
         contrary.W_U.neg_()
-    refitter = Refitter(model, design)
+    refitter = Refitter(model, fitting)
     same, turned = (refitter.emphasis(each) for each in (model, contrary))
-    assert (turned[~design.answers] == 1).all()
-    assert np.median(same[8:][design.answers[8:]]) < 1 < np.median(turned[8:][design.answers[8:]])
+    assert (turned[~fitting.answers] == 1).all()
+    assert np.median(same[8:][fitting.answers[8:]]) < 1 < np.median(turned[8:][fitting.answers[8:]])
 
 
 def test_a_model_that_no_edit_helps_is_refused_and_left_whole(model):

@@ -5,7 +5,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from sudoku_interp.extras.editing.fitting_problems import Design
+from sudoku_interp.extras.editing.fitting_problems import FittingProblems
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.sudoku.geometry import N_CELLS
@@ -38,7 +38,8 @@ def _fit_keys(
     x = x @ whiten
     change = x.new_zeros(x.shape[-1], queries.shape[-1], requires_grad=True)
     solver = torch.optim.LBFGS([change], max_iter=_STEPS, line_search_fn="strong_wolfe")
-    scores, queries = scores.clamp(min=-1e4), queries / queries.shape[-1] ** 0.5
+    scores = scores.clamp(min=-1e4)
+    queries = queries / queries.shape[-1] ** 0.5
 
     def loss() -> Tensor:
         solver.zero_grad()
@@ -61,12 +62,15 @@ def _attention(
 
 
 @torch.no_grad()
-def heads_to_aim(model: HookedSudokuTransformer, design: Design) -> list[tuple[int, float]]:
+def heads_to_aim(
+    model: HookedSudokuTransformer, fitting: FittingProblems
+) -> list[tuple[int, float]]:
     """Heads that read the digit in Naked Singles only, with their attention there, most first."""
-    few, (tokens, ids, _) = min(_ROWS, design.n), next(design.naked(design.held_out))
-    form = naked_single_format(design.condition.naked_lines, design.condition.naked_layout)
+    few = min(_ROWS, fitting.n)
+    tokens, ids, _ = next(fitting.naked(fitting.held_out))
+    form = naked_single_format(fitting.condition.naked_lines, fitting.condition.naked_layout)
     in_naked = _attention(model, tokens[:few], ids[:few], form).tolist()
-    in_hidden = _attention(model, design.tokens[:few], design.ids[:few], HIDDEN_SINGLE).tolist()
+    in_hidden = _attention(model, fitting.tokens[:few], fitting.ids[:few], HIDDEN_SINGLE).tolist()
     least = max(_READS, max(in_naked) / 3)
     astray = [
         (h, share) for h, share in enumerate(in_naked) if share >= max(least, 2 * in_hidden[h])
@@ -75,21 +79,22 @@ def heads_to_aim(model: HookedSudokuTransformer, design: Design) -> list[tuple[i
 
 
 @torch.no_grad()
-def aim_head(model: HookedSudokuTransformer, design: Design, head: int, share: float) -> None:
+def aim_head(
+    model: HookedSudokuTransformer, fitting: FittingProblems, head: int, share: float
+) -> None:
     """Refit a head's keys to give a held-out candidate this share, and otherwise stay alike."""
-    few, block = min(_ROWS, design.n), next(model.each_block())[1]
+    few = min(_ROWS, fitting.n)
+    block = next(model.each_block())[1]
     # This layer cannot tell a Full House from a Hidden Single, so later ones must make up for it.
-    rows = np.r_[:few, design.n : design.n + few, design.naked_rows[:few]]
-    x, queries, scores = _first_layer(model, design.tokens[rows], design.ids[rows])
+    rows = np.r_[:few, fitting.n : fitting.n + few, fitting.naked_rows[:few]]
+    x, queries, scores = _first_layer(model, fitting.tokens[rows], fitting.ids[rows])
     x = block.ln1(x) if model.cfg.norm == "pre" else x
-    wanted, candidate = (
-        scores[:, head].softmax(dim=-1),
-        N_CELLS + HIDDEN_SINGLE.position("candidate"),
-    )
+    wanted = scores[:, head].softmax(dim=-1)
+    candidate = N_CELLS + HIDDEN_SINGLE.position("candidate")
     later = wanted[:few, candidate + 1 :]
     later[..., candidate] = 0
     later *= (1 - share) / later.sum(dim=-1, keepdim=True).clamp(min=1e-30)
     later[..., candidate] = share
-    wanted *= send(design.counts[rows], model.device)[..., None]
+    wanted *= send(fitting.counts[rows], model.device)[..., None]
     wanted[2 * few :] *= _NAKED_WEIGHT
     block.attn.W_K[head] += _fit_keys(x, queries[:, :, head], scores[:, head], wanted)

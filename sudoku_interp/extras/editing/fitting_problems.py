@@ -31,12 +31,15 @@ def _position_ids(
     return ids
 
 
-class Design:
+class FittingProblems:
     """Rows of held-out Hidden Singles, the same with trained digits, and then the two subtasks."""
 
     def __init__(self, model: HookedSudokuTransformer, n: int, rng: np.random.Generator) -> None:
-        self.n, self.condition, self.device = n, condition_of(model), model.device
-        split, layout = self.condition.split, self.condition.naked_layout
+        self.n = n
+        self.condition = condition_of(model)
+        self.device = model.device
+        split = self.condition.split
+        layout = self.condition.naked_layout
         pairs = generate.hidden_singles(2 * n, seed=rng, pool="validation")
         base = pairs[2 * np.arange(n) + rng.integers(2, size=n)]
         self.held_out, self.trained = (
@@ -74,7 +77,8 @@ class Design:
 
         In turn they give the prompt and each read-out once. One-line Naked Singles take five runs.
         """
-        lines, done = self.condition.naked_lines, 0
+        lines = self.condition.naked_lines
+        done = 0
         while done < N_LINES:
             first = min(done, N_LINES - lines)
             window: Problems = replace(

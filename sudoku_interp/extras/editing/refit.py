@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sudoku_interp.engine.metrics import logit_difference
-from sudoku_interp.extras.editing.fitting_problems import Design
+from sudoku_interp.extras.editing.fitting_problems import FittingProblems
 from sudoku_interp.model.affine import affine
 from sudoku_interp.model.block import Block
 from sudoku_interp.model.devices import send
@@ -90,7 +90,8 @@ def _regress(
 
 
 def _add(block: Block, name: str, change: Float[Tensor, "d_in+1 d_out"]) -> None:
-    W, b = block.get_parameter(name), block.get_parameter(name.replace("W_", "b_"))
+    W = block.get_parameter(name)
+    b = block.get_parameter(name.replace("W_", "b_"))
     by_head = b.ndim == 2
     matrix = change[:-1]
     W.add_(matrix.unflatten(1, b.shape).transpose(0, 1) if by_head else matrix.view_as(W))
@@ -98,7 +99,7 @@ def _add(block: Block, name: str, change: Float[Tensor, "d_in+1 d_out"]) -> None
 
 
 def _in_naked_singles(
-    model: HookedSudokuTransformer, design: Design, hidden: Problems
+    model: HookedSudokuTransformer, fitting: FittingProblems, hidden: Problems
 ) -> tuple[dict[Key, Values], Float[Tensor, "row at"]]:
     """Each matrix's result, and no minus yes, at the prompt and the read-outs."""
     parts: dict[Key, list[Tensor]] = {}
@@ -107,25 +108,29 @@ def _in_naked_singles(
     def keep(at: list[int], layer: int, name: str, _: Values, y: Values) -> None:
         parts.setdefault((layer, name), []).append(y[:, at])
 
-    for tokens, ids, at in design.naked(hidden):
+    for tokens, ids, at in fitting.naked(hidden):
         leanings.append(_walk(model, tokens, ids, partial(keep, at.tolist()))[:, at.tolist()])
     return {key: torch.cat(each, 1) for key, each in parts.items()}, torch.cat(leanings, 1)
 
 
 class Refitter:
-    """Holds what the unedited model does on a design, so that several edits can be tried."""
+    """Holds what the unedited model does on some problems, so that several edits can be tried."""
 
     @torch.no_grad()
-    def __init__(self, model: HookedSudokuTransformer, design: Design) -> None:
-        self.design, self.last, n = design, model.cfg.n_layers - 1, design.n
-        row, position = np.indices(design.counts.shape)
+    def __init__(self, model: HookedSudokuTransformer, fitting: FittingProblems) -> None:
+        self.fitting = fitting
+        self.last = model.cfg.n_layers - 1
+        n = fitting.n
+        row, position = np.indices(fitting.counts.shape)
         #: Cells are many and alike, so only some take part.
-        self.used = design.counts & ((position >= N_CELLS) | ((row + position) % _CELL_STRIDE == 0))
-        self.places = np.r_[design.prompt, design.readouts]
+        self.used = fitting.counts & (
+            (position >= N_CELLS) | ((row + position) % _CELL_STRIDE == 0)
+        )
+        self.places = np.r_[fitting.prompt, fitting.readouts]
         #: Each matrix's targets: at used tokens that stay, and at the places of held-out rows.
         self.kept: dict[Key, Tensor] = {}
-        self.wanted, naked_leanings = _in_naked_singles(model, design, design.held_out)
-        trained = _in_naked_singles(model, design, design.trained)[0]
+        self.wanted, naked_leanings = _in_naked_singles(model, fitting, fitting.held_out)
+        trained = _in_naked_singles(model, fitting, fitting.trained)[0]
 
         def keep(layer: int, name: str, _: Values, y: Values) -> None:
             offset = y[n : 2 * n, self.places.tolist()] - trained[layer, name]
@@ -135,25 +140,26 @@ class Refitter:
                 y = torch.cat([y[n : 2 * n], y[n:]])
             self.kept[layer, name] = y[send(self.used, y.device)]
 
-        self.leanings = _walk(model, design.tokens, design.ids, keep)
+        self.leanings = _walk(model, fitting.tokens, fitting.ids, keep)
         self.leanings[:n, self.places.tolist()] = naked_leanings
 
     @torch.no_grad()
     def emphasis(self, edited: HookedSudokuTransformer) -> Weights:
         """More weight for answers where an edit nears or crosses the unedited model's verdict."""
-        design = self.design
+        fitting = self.fitting
         lead = (
-            logit_difference(quick_pass(edited, design.tokens, design.ids)) * self.leanings.sign()
+            logit_difference(quick_pass(edited, fitting.tokens, fitting.ids)) * self.leanings.sign()
         )
         doubt = ((_LEAD - lead) / 2).sigmoid().float().cpu().numpy()
-        return np.where(design.answers, _CLEAR + (_DOUBTFUL - _CLEAR) * doubt, 1)
+        return np.where(fitting.answers, _CLEAR + (_DOUBTFUL - _CLEAR) * doubt, 1)
 
     def _weights(self, layer: int, moved: np.ndarray, care: float) -> Weights:
-        design, is_last = self.design, layer == self.last
-        weights = np.where(design.answers, care, 1.0)
-        weights[: design.n, N_CELLS:] = 1 if is_last else _BESIDE
+        fitting = self.fitting
+        is_last = layer == self.last
+        weights = np.where(fitting.answers, care, 1.0)
+        weights[: fitting.n, N_CELLS:] = 1 if is_last else _BESIDE
         weights[moved] = _MOVED
-        return weights * (design.writes | (not is_last))
+        return weights * (fitting.writes | (not is_last))
 
     @torch.no_grad()
     def apply(
@@ -168,15 +174,18 @@ class Refitter:
 
         `care` weighs the answers to be kept. With `prompt`, the candidate and question move too.
         """
-        edited, blocks, used = [], dict(model.each_block()), send(self.used, model.device)
+        edited = []
+        blocks = dict(model.each_block())
+        used = send(self.used, model.device)
 
         def visit(layer: int, name: str, x: Values, y: Values) -> Values | None:
             if layer not in layers:
                 return None
-            first = 0 if prompt and layer != self.last else len(self.design.prompt)
+            first = 0 if prompt and layer != self.last else len(self.fitting.prompt)
             moved = np.zeros_like(self.used)
-            moved[: self.design.n, self.places[first:]] = True
-            target, wanted = self.kept[layer, name].clone(), self.wanted[layer, name][:, first:]
+            moved[: self.fitting.n, self.places[first:]] = True
+            target = self.kept[layer, name].clone()
+            wanted = self.wanted[layer, name][:, first:]
             target[send(moved[self.used], model.device)] = wanted.flatten(0, 1)
             weights = (self._weights(layer, moved, care) * emphasis)[self.used]
             change = _regress(x[used], target.sub_(y[used]), send(weights, y.device).to(x.dtype))
@@ -185,5 +194,5 @@ class Refitter:
             edited.append(name)
             return affine(x, change[:-1], change[-1])
 
-        _walk(model, self.design.tokens, self.design.ids, visit)
+        _walk(model, self.fitting.tokens, self.fitting.ids, visit)
         return len(edited)

@@ -8,7 +8,7 @@ import torch
 
 from sudoku_interp.errors import InputError, check_int, listed
 from sudoku_interp.extras.editing.first_layer_keys import aim_head, heads_to_aim
-from sudoku_interp.extras.editing.fitting_problems import Design
+from sudoku_interp.extras.editing.fitting_problems import FittingProblems
 from sudoku_interp.extras.editing.refit import Refitter, Weights
 from sudoku_interp.model.block import unrotated
 from sudoku_interp.model.fast_paths import what_is_changed
@@ -67,13 +67,14 @@ class _Search:
     def __init__(
         self, model: HookedSudokuTransformer, layers: list[int], n: int, seed: int
     ) -> None:
-        self.model, self.layers = model._copy(), layers
+        self.model = model._copy()
+        self.layers = layers
         sets = usual_sets(condition_of(model), 4 * n, seed, pool="validation")
         sizes = {USUAL_WITHIN: 4 * n, USUAL_HELD_OUT: 2 * n}
         self.sets = {name: problems[: sizes.get(name, n)] for name, problems in sets.items()}
         self.before = {name: self.accuracy(self.model, name) for name in self.sets}
-        self.design = Design(self.model, n, np.random.default_rng((seed, 13)))
-        self.refitter = Refitter(self.model, self.design)
+        self.fitting = FittingProblems(self.model, n, np.random.default_rng((seed, 13)))
+        self.refitter = Refitter(self.model, self.fitting)
 
     def accuracy(self, model: HookedSudokuTransformer, name: str) -> float:
         return whole_sequence_accuracy(model, self.sets[name])
@@ -98,10 +99,10 @@ class _Search:
     def drafts(self) -> list[_Trial]:
         """Best first: a fit without aiming, one with, and the better of them with the prompt."""
         plans = [_Plan(self.model, [])]
-        if heads := heads_to_aim(self.model, self.design) if 0 in self.layers else []:
+        if heads := heads_to_aim(self.model, self.fitting) if 0 in self.layers else []:
             plans.append(_Plan(self.model._copy(), [head for head, _ in heads]))
             for head, share in heads:
-                aim_head(plans[-1].start, self.design, head, _AIM * share)
+                aim_head(plans[-1].start, self.fitting, head, _AIM * share)
         drafts = [self.fit(plan, _DRAFT_CARE) for plan in plans]
         if min(self.layers) < self.refitter.last:
             better = max(drafts, key=lambda draft: draft.held_out)
@@ -125,7 +126,8 @@ def best_edit(
     model: HookedSudokuTransformer, layers: Sequence[int], n: int, seed: int
 ) -> HookedSudokuTransformer | None:
     with measuring(model):
-        best, source = _Search(model, list(layers), n, seed).best(), model._current_provenance()
+        best = _Search(model, list(layers), n, seed).best()
+        source = model._current_provenance()
     if best is None or source is None:
         return None
     best.model.provenance = replace(source, scores={}, edits=[*source.edits, *best.edits])
@@ -146,7 +148,8 @@ def repair(
     """
     check_model(model)
     model.require_eval("a repair")
-    n, last = check_int("n", n, 8, _MOST_PUZZLES), model.cfg.n_layers - 1
+    n = check_int("n", n, 8, _MOST_PUZZLES)
+    last = model.cfg.n_layers - 1
     if reason := why_not_repair(model, n):
         raise InputError(f"{reason}.")
     chosen = [
