@@ -179,7 +179,8 @@ def train_features(
         active = trained.encode(x)
         return active > 0, active, (trained.decode(active) - x).square()
 
-    _, variance, (counts, totals, errors) = fresh.moments(use)
+    with own_modes(model.device):
+        _, variance, (counts, totals, errors) = fresh.moments(use)
     return replace(
         trained,
         frequency=(counts / len(fresh)).float().numpy(),

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from sudoku_interp.engine.result import Result
-from sudoku_interp.engine.runner import Run, in_runs
+from sudoku_interp.engine.runner import Run, as_numpy, in_runs
 from sudoku_interp.engine.sites import hook_name
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.fast_paths import require_unchanged
@@ -78,10 +78,10 @@ def match_digits(model: HookedSudokuTransformer, twins: Twins) -> MatchResult:
         seen = [run.at(hook_name("pattern", n), asks).take_along_dim(index, dim=2) for n in layers]
         return [torch.stack(each, dim=1).float() for each in (q, k, seen)]
 
-    q, k, seen = (x.unflatten(0, (SIZE, -1)) for x in in_runs(model, pairs, work, hooks))
+    q, k, seen = (np.stack(np.split(as_numpy(x), SIZE)) for x in in_runs(model, pairs, work, hooks))
     table = einsum(q, k, "i n l h d, j n l h d -> l h i j") / len(twins) / model.cfg.d_head**0.5
     shares = reduce(seen, "digit n l h 1 -> l h digit", "mean")
-    return MatchResult(table.numpy(), shares.numpy(), held_out_digits(model))
+    return MatchResult(table, shares, held_out_digits(model))
 
 
 def plot_matches(result: MatchResult, heads: int, ax: Axes | None = None) -> Figure:
