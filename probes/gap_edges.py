@@ -79,7 +79,14 @@ def measure(
         twins, test = search.with_digit(digit), fresh.with_digit(digit)
         sizes = [3, 5, 7, 10, 15, MOST_EDGES, 30, 50, 100, 200, 500]
         edges = si.trace_edges(
-            model, twins, test, contrast="layout", refine=REFINED, sizes=sizes, random=1
+            model,
+            twins,
+            test,
+            contrast="layout",
+            ranking="gradients",
+            refine=REFINED,
+            sizes=sizes,
+            random=1,
         )
         edges.plot(MOST_EDGES).savefig(out / f"edges-digit-{digit}.png", dpi=90)
         (out / f"edges-digit-{digit}.json").write_text(edges.to_json(MOST_EDGES))

@@ -27,7 +27,7 @@ def measure(
     for digit in model.provenance.condition.split.held_out_digits:
         twins, test = search.with_digit(digit), fresh.with_digit(digit)
         table = si.trace_edges(
-            model, twins, test, contrast="layout", sizes=[1], random=1
+            model, twins, test, contrast="layout", ranking="gradients", sizes=[1], random=1
         ).to_frame()
         is_entry = table["sender"] == "embed"
         entries = table[is_entry].sort_values("attribution", ascending=False)["edge"]
