@@ -169,11 +169,11 @@ def _softmax_backward(d_used: Scores, d_head: int, used: Scores, pattern: Scores
 
 @compiled
 def _dropped(pattern: Scores, draws: Int16[np.ndarray, "key query"], lowest_kept: int) -> Scores:
-    scale = f32(2**16 / (2**15 - lowest_kept))
+    scale = f32(2**16 / max(1, 2**15 - lowest_kept))
     used = np.empty_like(pattern)
     for row in range(len(pattern)):
         for query in range(pattern.shape[1]):
-            is_kept = draws[row, query] >= np.int16(lowest_kept)
+            is_kept = draws[row, query] >= np.int32(lowest_kept)
             used[row, query] = pattern[row, query] * (scale if is_kept else f32(0))
     return used
 

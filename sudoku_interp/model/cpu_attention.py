@@ -1,4 +1,4 @@
-"""Attention on a CPU, in about half of the time that torch takes.
+"""Attention on a CPU, by the loops in `attention_loops.py`.
 
 torch's kernel is made for long sequences and wide heads. It computes masked scores too, has no
 dropout, and is slow in bfloat16.
@@ -24,7 +24,7 @@ Heads = Float[Tensor, "batch pos head d_head"]
 Bias = Float[Tensor, "#batch #head query key"]
 
 #: The most queries that are taken at once. Larger blocks are faster, but skip fewer keys.
-_LARGEST_BLOCK = 48
+_LARGEST_BLOCK = 40
 #: Less work than this does not repay the loading of the loops.
 _FEWEST_QUERIES = 8
 _FEWEST_SCORES = 200_000

@@ -1,6 +1,7 @@
 """Dropout. On a CPU its mask comes from NumPy, since torch takes ten times as long to draw one."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +34,21 @@ def dropout(x: Float[Tensor, "*shape"], rate: float) -> Float[Tensor, "*shape"]:
         return F.dropout(x, rate)
     # Written as numbers, because torch is slow to multiply by booleans.
     kept = torch.ge(torch.from_numpy(draw_levels(x.shape)), lowest, out=x.new_empty(x.shape))
-    return (x * kept).mul_(_LEVELS / kept_levels)
+    return _Scaled.apply(x, kept, _LEVELS / kept_levels)
+
+
+class _Scaled(torch.autograd.Function):
+    """`x * kept * scale` in one pass each way, without first rounding the scale to bfloat16."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kept: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(kept)
+        ctx.scale = scale
+        return torch.addcmul(x.new_zeros(()), x, kept, value=scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Scaled.apply(grad, *ctx.saved_tensors, ctx.scale), None, None
 
 
 class Dropout(nn.Dropout):

@@ -24,18 +24,19 @@ from sudoku_interp.tasks.vocabulary import EOS, FIRST_WORD, MAX_TEXT, PAD
 #: what to do at which hooks for that step, such as interventions or a donor's activations.
 Steps = Callable[[slice, int], Iterable[tuple[str, Change]]]
 Texts = Int[np.ndarray, "n max_text"]
-Positions = Int[np.ndarray, "position"]
-#: The fastest batches on a CPU, for one new word a step and for more.
-_WRITING, _READING = 256, 64
+Places = Int[np.ndarray, "position"]
+#: The fastest batches on a CPU, for plain passes and with cached keys.
+_PLAIN_BATCH = 64
+_CACHED_BATCH = 128
 
 
 class Plan(NamedTuple):
     """Which words of a text the model writes, and how. The right text supplies the others."""
 
-    written: Positions
+    written: Places
     #: Each step ends by choosing one of these words. A written word between two of them is taken
     #: from the right text, and the step only checks that the model would have chosen it.
-    chosen: Positions
+    chosen: Places
     #: With these, each step is a plain pass under their changes. Otherwise keys are cached.
     steps: Steps | None = None
 
@@ -45,7 +46,7 @@ def generate(
     problems: Problems,
     steps: Steps | None = None,
     *,
-    written: Positions | None = None,
+    written: Places | None = None,
     mostly_right: bool = False,
 ) -> Texts:
     """Return each problem's text as the model completes it, with `<PAD>` after the first `<EOS>`.
@@ -92,7 +93,7 @@ def _no_changes(at: slice, position: int) -> Iterable[tuple[str, Change]]:
     return ()
 
 
-def _to_write(model: Network, form: Format) -> Positions:
+def _to_write(model: Network, form: Format) -> Places:
     written = np.flatnonzero(form.written(model.cfg.question_supplied))
     # A goal's prompt does not say whether to show the steps, so the reply may outrun the format.
     return np.arange(written[0], MAX_TEXT) if form.rules.has_goal else written
@@ -100,8 +101,7 @@ def _to_write(model: Network, form: Format) -> Positions:
 
 def _decode(model: Network, problems: Problems, plan: Plan) -> tuple[Texts, Bool[np.ndarray, "n"]]:
     """Return the texts that this plan gives, and which of them are the whole greedy reply."""
-    is_word_by_word = plan.steps is None and len(plan.chosen) == len(plan.written)
-    batches = reply_batches(model, len(problems), _WRITING if is_word_by_word else _READING)
+    batches = reply_batches(model, len(problems), _PLAIN_BATCH if plan.steps else _CACHED_BATCH)
     parts = [_decode_batch(model, problems, at, plan) for at in batches]
     texts, is_greedy = (torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True))
     return texts, is_greedy
@@ -119,7 +119,7 @@ def _decode_batch(
     drawn = model.drawn_ids(grid, length)
     cache = KeyValueCache(model, grid)
 
-    def logits_before(wanted: Positions) -> Float[Tensor, "batch wanted d_vocab"]:
+    def logits_before(wanted: Places) -> Float[Tensor, "batch wanted d_vocab"]:
         end = int(wanted[-1])
         if plan.steps is None:
             ids = model.positions.ids(len(text), end, model.device) if drawn is None else drawn

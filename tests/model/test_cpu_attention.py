@@ -81,6 +81,10 @@ def test_attention_s_dropout_uses_one_mask_in_both_directions():
     assert_same_with_gradients(ours, plain_attention(q, k, v, bias, kept / 0.75), (q, k, v), 1e-5)
 
 
+def test_a_dropout_rate_of_one_drops_everything():
+    assert not cpu_attention.attend(*heads(8), torch.zeros(1, 1, 53, 37), 1.0).any()
+
+
 def test_a_learned_bias_is_left_to_torch():
     inputs = heads(8, n_queries=200, n_keys=200)
     assert cpu_attention.suits(*inputs, torch.zeros(1, 1, 200, 200))

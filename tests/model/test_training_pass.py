@@ -36,6 +36,12 @@ def test_dropout_has_the_right_rate_and_mean_and_independent_masks(dtype):
     assert dropout.eval()(x) is x
 
 
+def test_dropout_does_not_round_its_scale_to_bfloat16():
+    x = 1 + torch.rand(100_000).bfloat16()
+    dropped = Dropout(0.1)(x).double()
+    assert (dropped / x.double())[dropped > 0].mean() == pytest.approx(1 / 0.9, rel=3e-4)
+
+
 def test_torch_s_seed_decides_the_dropout_mask():
     def dropped(seed):
         with seeded(seed):
