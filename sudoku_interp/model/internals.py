@@ -19,13 +19,12 @@ COMPILED_CALL = "_compiled_call_impl"
 
 def hooks_on(module: nn.Module) -> list[Callable[..., Any]]:
     """Return the hooks of every kind on this one module."""
-    # Each dictionary is copied at once, since another thread may add to it.
-    return [
-        hook
-        for kind in _OF_A_MODULE
-        if (hooks := getattr(module, kind))
-        for hook in list(hooks.values())
-    ]
+    found: list[Callable[..., Any]] = []
+    for kind in _OF_A_MODULE:
+        if hooks := getattr(module, kind):
+            # In one step, since another thread may add a hook meanwhile.
+            found.extend(hooks.values())
+    return found
 
 
 def has_global_hooks() -> bool:

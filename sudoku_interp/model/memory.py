@@ -69,7 +69,7 @@ def _bytes_per_pair(model: Network) -> int:
 
 
 def _bytes_per_reply(model: Network) -> int:
-    """Two copies of the key-value cache while its rows are repeated, beside one layer's temporaries."""
+    """The key-value cache and a copy of it, beside one layer's temporaries."""
     cfg = model.cfg
     width = max(cfg.d_model, cfg.n_heads * cfg.d_head)
     working = 12 * width + 3 * cfg.d_mlp + 4 * cfg.n_heads * cfg.n_ctx
