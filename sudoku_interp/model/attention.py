@@ -4,7 +4,7 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from einops import einsum, rearrange
+from einops import einsum
 from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
@@ -52,7 +52,7 @@ class Attention(nn.Module):
         if x.ndim == 4:
             out = einsum(x, W, "batch pos head d, head d d_head -> batch pos head d_head") + b
         else:
-            W = rearrange(W, "head d d_head -> d (head d_head)")
+            W = W.transpose(0, 1).flatten(1)
             flat = affine(x, W, b.flatten(), self.training)
             out = flat.unflatten(-1, b.shape)
         return getattr(self, f"hook_{part}")(out)

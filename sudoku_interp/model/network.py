@@ -6,7 +6,6 @@ from typing import Any, Literal, cast
 
 import torch
 import torch.nn.functional as F
-from einops import repeat
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformer_lens import HookedRootModule
@@ -63,9 +62,9 @@ class Network(HookedRootModule, NoticesMoves):
         return ((layer, cast(Block, block)) for layer, block in enumerate(self.blocks))
 
     def embed_grid(self, grid: Int[Tensor, "batch 36"]) -> Stream:
-        sizes = {"batch": len(grid), "other": SIZE}
-        rows = repeat(self.embed.W_row, "row d -> batch (row other) d", **sizes)
-        columns = repeat(self.embed.W_column, "column d -> batch (other column) d", **sizes)
+        # Not with einops, whose cache of tensor types makes `torch.compile` compile training twice.
+        rows = self.embed.W_row.repeat_interleave(SIZE, dim=0).expand(len(grid), -1, -1)
+        columns = self.embed.W_column.repeat(SIZE, 1).expand(len(grid), -1, -1)
         place = [self.hook_row_embed(rows.clone()), self.hook_column_embed(columns.clone())]
         digits = self.hook_digit_embed(F.embedding(grid, self.embed.W_E))
         return self.hook_grid_embed(digits + torch.cat(place, dim=-1))

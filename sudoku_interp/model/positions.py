@@ -2,7 +2,6 @@
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
@@ -64,9 +63,7 @@ class Sinusoidal(Positions):
     def embed(self, ids: Int[Tensor, "#batch text"]) -> Float[Tensor, "#batch text d_model"]:
         exponents = torch.arange(0, self.cfg.d_model, 2, device=ids.device) / self.cfg.d_model
         angles = ids[..., None] / 10_000**exponents
-        return rearrange(
-            [angles.sin(), angles.cos()], "wave batch pos freq -> batch pos (freq wave)"
-        )
+        return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)
 
 
 class SortedRandomLabels(Sinusoidal):
