@@ -14,7 +14,8 @@ from sudoku_interp.engine import statistics
 from sudoku_interp.engine.measure import Group, site_of
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.sites import Site
-from sudoku_interp.errors import check_choice
+from sudoku_interp.errors import InputError, check_choice
+from sudoku_interp.methods.patch_grids import Across, plot_grids
 from sudoku_interp.plotting import style
 
 _PANELS = {"z": "heads and MLPs", "mlp_out": "heads and MLPs", "q": "Q", "k": "K", "v": "V"}
@@ -125,9 +126,39 @@ class PatchResult(Result):
             frames.append(frame)
         return pd.concat(frames, ignore_index=True)
 
-    def plot(self, kinds: tuple[str, ...] | None = None, *, ax: Axes | None = None) -> Figure:
-        """A heat map of layers and heads by role, for each direction and kind of site."""
-        return plot_patching(self, kinds, ax)
+    def plot(
+        self,
+        kinds: tuple[str, ...] | None = None,
+        *,
+        across: Across | None = None,
+        ax: Axes | None = None,
+    ) -> Figure:
+        """A heat map of layers and heads by role, for each direction and kind of site.
+
+        `across="head"` draws layers by heads instead, and `across="token"` layers by roles.
+        """
+        if across is None:
+            return plot_patching(self, kinds, ax)
+        check_choice("value of across:", across, ("head", "token"))
+        if max(map(len, self.sites)) > 1 or len({a[0] for a in self.actions or ()}) > 1:
+            raise InputError("a grid needs one site in each patch, and the same action at each.")
+        sites = [group[0] for group in self.groups]
+        shown = np.flatnonzero(np.isin([site.kind for site in sites], _kinds_shown(sites, kinds)))
+        effects = {}
+        for index, direction in enumerate(self.directions):
+            effects[direction] = self.effect[index, shown].mean(axis=-1)
+            if self.leakage is not None:
+                leakage = self.leakage[index, shown].mean(axis=-1)
+                effects[f"{direction}, leakage aside"] = effects[direction] - leakage
+        return plot_grids([sites[index] for index in shown], effects, across, self.metric, ax)
+
+
+def _kinds_shown(sites: list[Site], kinds: tuple[str, ...] | None) -> tuple[str, ...]:
+    present = list(dict.fromkeys(site.kind for site in sites))
+    kinds = (kinds,) if isinstance(kinds, str) else kinds or tuple(present)
+    for kind in kinds:
+        check_choice("kind of site in this result", kind, present)
+    return kinds
 
 
 def less_leakage(result: PatchResult) -> Float[np.ndarray, "patch n"]:
@@ -145,10 +176,7 @@ def plot_patching(
     # A heat map has one cell for each site, and cannot say what was done there.
     if len(cells) < sum(map(len, result.sites)) or len({a[0] for a in result.actions or ()}) > 1:
         return _bars(result, ax)
-    present = list(dict.fromkeys(site.kind for site in sites))
-    kinds = (kinds,) if isinstance(kinds, str) else kinds or tuple(present)
-    for kind in kinds:
-        check_choice("kind of site in this result", kind, present)
+    kinds = _kinds_shown(sites, kinds)
     panels: dict[str, list[int]] = {}
     for index, site in enumerate(sites):
         if site.kind in kinds:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.image import AxesImage
@@ -24,6 +25,11 @@ PANELS_ACROSS = 6
 class NotebookFigure(Figure):
     def _repr_png_(self) -> bytes:
         return png(self, dpi=100)
+
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        """As in matplotlib, but a PDF has TrueType fonts, whose text can be edited."""
+        with rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(*args, **kwargs)
 
 
 def new_figure(width: float, height: float, ax: Axes | None = None) -> FigureBase:

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -19,6 +22,7 @@ from sudoku_interp.sweeps.folder import SweepFolder
 from sudoku_interp.sweeps.job import Job
 from sudoku_interp.sweeps.local import Local, Process, visible_gpus
 from sudoku_interp.sweeps.plan import SweepFile
+from sudoku_interp.sweeps.plot import plot_table
 from sudoku_interp.training.folder import RunFolder
 from sudoku_interp.training.run import deadline_after
 
@@ -39,6 +43,22 @@ class SweepResult:
     left_out: list[str] = field(default_factory=list)
     #: Jobs that the time limit stopped or kept from starting. The same call goes on with them.
     unfinished: list[str] = field(default_factory=list)
+
+    def plot(
+        self,
+        y: str = "final_answer",
+        x: str = "condition",
+        by: str | None = None,
+        *,
+        ax: Axes | None = None,
+        **rows: Any,
+    ) -> Figure:
+        """Draw the column `y` for each value of `x` and of `by`, with 95% intervals over models.
+
+        Other keywords pick rows by a column's value. Of scores, the default is set="held_out" and
+        part="all". Each model must then have one row for each point.
+        """
+        return plot_table(self.table, y, x, by, rows, ax)
 
 
 def sweep(

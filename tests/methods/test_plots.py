@@ -1,8 +1,10 @@
 """Every result draws itself on given axes."""
 
 import inspect
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from conftest import GRID, tiny_model
 from matplotlib.figure import Figure
@@ -11,6 +13,7 @@ import sudoku_interp as si
 
 TWINS, FRESH = si.make_twins(6), si.make_twins(6, seed=1)
 PAIRS = si.Pairs(TWINS.free, TWINS.blocked)
+SCORE = {"condition": "digits-padded", "seed": 0, "final_answer": 0.9}
 NEURON = si.Site("pre", 0, "cells", neuron=0)
 
 
@@ -51,6 +54,7 @@ DRAWN = {
     "Features": features,
     "ExampleResult": lambda m: si.top_examples(m, TWINS, NEURON, 2),
     "ModelsResult": lambda m: si.map_models([m], lambda each: 1.0),
+    "SweepResult": lambda m: si.SweepResult(pd.DataFrame([SCORE]), Path(), [], [], {}),
     "ComparisonResult": lambda m: si.compare_models(m, m, TWINS),
 }
 
@@ -85,3 +89,46 @@ def test_the_board_is_drawn_from_a_grid_with_marks_by_name():
     assert np.round(axes.patches[0].get_center()).tolist() == [4, 1]
     with pytest.raises(si.InputError, match="36 cells"):
         si.draw_board(axes, [1, 2, 3])
+
+
+@pytest.mark.parametrize("across", ["head", "token"])
+def test_each_cell_of_a_grid_is_its_own_site_s_effect(model, across):
+    sites = si.make_sites(model, ["readout", "cells"], ["z", "resid_pre"])[::-1]
+    result = si.patch(model, PAIRS, sites)
+    drawn = {}
+    for axes in result.plot(across=across).axes[:-1]:
+        title = axes.get_title().partition(": ")[2]
+        for (layer, column), value in np.ndenumerate(axes.images[0].get_array()):
+            drawn[title, layer, axes.get_xticklabels()[column].get_text()] = value
+    expected = {}
+    for site, effect in zip(sites, result.to_frame()["effect"], strict=True):
+        if across == "token":
+            title = site.kind if site.head is None else f"z, head {site.head}"
+            expected[title, site.layer, site.role] = effect
+        elif site.head is not None:
+            expected[f"z at {site.role}", site.layer, str(site.head)] = effect
+    assert drawn == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_sweep_that_no_grid_can_show_is_refused(model):
+    heads = si.make_sites(model, "readout", "z")
+    for sites, message in (([heads], "one site in each patch"), ([NEURON], "no whole site")):
+        with pytest.raises(si.InputError, match=message):
+            si.patch(model, PAIRS, sites).plot(across="head")
+
+
+def test_a_pdf_has_fonts_that_can_be_edited(tmp_path):
+    GRID.plot().savefig(tmp_path / "grid.pdf")
+    content = (tmp_path / "grid.pdf").read_bytes()
+    assert b"/FontFile2" in content
+    assert b"/Type3" not in content
+
+
+@pytest.mark.slow
+def test_a_saved_circuitsvis_view_draws_itself(model, page, tmp_path):
+    view, path = si.attention_patterns(model, TWINS).circuitsvis(), tmp_path / "view.html"
+    view.save_html(path)
+    with pytest.raises(si.InputError, match="exists"):
+        view.save_html(path)
+    page.goto(path.as_uri())
+    page.wait_for_selector("text=L2H1")
