@@ -1,8 +1,10 @@
 """Install the last commit into a clean environment outside the checkout, and diagnose a model.
 
-It is installed twice: as a wheel, and from a local git URL. This needs a package index.
+It is installed twice: as a wheel alone, and from a clone with the data package. This needs a
+package index.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -11,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parent.parent
-SOURCE = f"git+{ROOT.as_uri()}"
+MOST_BYTES = 40_000_000
 
 
 def main() -> None:
@@ -20,21 +22,41 @@ def main() -> None:
         venv.create(folder / "env", with_pip=True)
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
-        def run(program: str, *arguments: str | Path) -> None:
+        def run(program: str, *arguments: str | Path, check: bool = True) -> str:
             command = [folder / "env" / "bin" / program, *arguments]
-            subprocess.run(command, cwd=folder, env=env, check=True)
+            done = subprocess.run(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True)
+            if check and done.returncode:
+                sys.exit(done.stderr)
+            return done.stderr
 
+        def fails(out: str, *model: str) -> bool:
+            run("sudoku-interp", "localise", *model, "--twins", "2", "--out", out)
+            if "si-explorer" not in (folder / out / "report.html").read_text("utf-8"):
+                sys.exit(f"the report {out} has no explorer.")
+            report = json.loads((folder / out / "report.json").read_text("utf-8"))
+            return any(case["fails"] for case in report["cases"])
+
+        clone = folder / "clone"
+        subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
         install = ("install", "--quiet", "--no-compile", "-c", str(ROOT / "constraints.txt"))
         run("pip", *install, "torch")
-        run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, SOURCE)
+        run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, clone)
         (wheel,) = folder.glob("*.whl")
-        for name, source in (("wheel", str(wheel)), ("git", SOURCE)):
-            run("pip", *install, source)
-            run("sudoku-interp", "localise", "--twins", "2", "--out", name)
-            if "si-explorer" not in (folder / name / "report.html").read_text("utf-8"):
-                sys.exit(f"the {name} install wrote a report without its explorer.")
+        if (size := wheel.stat().st_size) >= MOST_BYTES:
+            sys.exit(f"the wheel has {size:,} bytes, and must stay under {MOST_BYTES:,}.")
+        for name, sources in (("wheel", [wheel]), ("clone", [clone, clone / "models"])):
+            run("pip", *install, *sources)
+            if not fails(f"{name}-unpadded") or fails(
+                f"{name}-padded", "digits-padded", "--seed=3"
+            ):
+                sys.exit(f"from the {name}, the default model must fail and its padded twin pass.")
+            said = run(
+                "sudoku-interp", "evaluate", "all-direct", "--problems=2", check=name == "clone"
+            )
+            if ("pip install ./models" in said) != (name == "wheel"):
+                sys.exit(f"from the {name}, a model of the data package gave: {said}")
             run("pip", "uninstall", "--quiet", "--yes", "sudoku-interp")
-        print(f"Both installs run localise. The wheel is {wheel.stat().st_size / 1e6:.1f} MB.")
+        print(f"Both installs run localise. The wheel is {size / 1e6:.1f} MB.")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from contextlib import chdir
 
 import pytest
 from conftest import ROOT
@@ -18,7 +19,8 @@ def page(tmp_path_factory):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/ecosystem.md").read_text())
     # nnsight reads the source of its with blocks, so they must be in a file.
     (script := tmp_path_factory.mktemp("ecosystem") / "page.py").write_text("\n".join(blocks))
-    return runpy.run_path(str(script))
+    with chdir(script.parent):
+        return runpy.run_path(str(script))
 
 
 def test_both_libraries_patch_as_we_do(page):
