@@ -89,11 +89,10 @@ def _photograph_mechanism(report: Path) -> None:
         page.locator("#mechanism").screenshot(path=ROOT.parent / "docs" / "mechanism.png")
 
 
-def localise(puzzles: Path) -> None:
+def localise() -> None:
     """Run the command itself, so that its time includes imports and the report."""
     jobs = {
         "default": [],
-        "default-solo": ["--puzzles", str(puzzles)],
         "fast-2": ["--recipe", "fast-2"],
     }
     seconds = {}
@@ -119,11 +118,11 @@ def localise(puzzles: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["data", "solo", "repaired", "localise"])
-    parser.add_argument("--puzzles", type=Path, help="the Solo puzzles, for the last three parts")
+    parser.add_argument("--puzzles", type=Path, help="the Solo puzzles, for solo and repaired")
     args = parser.parse_args()
-    if args.part == "data":
-        data()
+    if args.part in ("data", "localise"):
+        {"data": data, "localise": localise}[args.part]()
     elif args.puzzles is None:
         parser.error(f"{args.part} needs --puzzles")
     else:
-        {"solo": solo, "repaired": repaired, "localise": localise}[args.part](args.puzzles)
+        {"solo": solo, "repaired": repaired}[args.part](args.puzzles)

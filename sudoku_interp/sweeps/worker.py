@@ -34,10 +34,8 @@ def _train(order: dict[str, Any], paths: JobFiles, device: str) -> dict[str, Any
     options = {"snapshot_every": order["snapshot_every"], "device": device, **given}
     # Compiled updates are the slower ones on a CPU.
     options["compiled"] = order["compiled"] if device == "cuda" else None
-    model, folder = (
-        train(condition, paths.output, recipe=recipe, **options),
-        RunFolder(paths.output),
-    )
+    model = train(condition, paths.output, recipe=recipe, **options)
+    folder = RunFolder(paths.output)
     source, settings = model.provenance, folder.read_settings()
     assert source is not None
     assert settings is not None
