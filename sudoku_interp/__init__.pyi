@@ -93,6 +93,7 @@ from .tasks.generate import task_problems as task_problems
 from .tasks.minimal_pairs import make_minimal_pairs as make_minimal_pairs
 from .tasks.pairs import Pairs as Pairs
 from .tasks.replies import Reply as Reply
+from .tasks.roles import Role as Role
 from .tasks.singles import FullHouse as FullHouse
 from .tasks.singles import HiddenSingle as HiddenSingle
 from .tasks.singles import NakedSingle as NakedSingle

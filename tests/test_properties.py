@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import sudoku_interp as si
-from sudoku_interp.engine.sites import HEAD_KINDS, KINDS, NEURON_KINDS
+from sudoku_interp.engine.sites import CELL_KINDS, HEAD_KINDS, KINDS, NEURON_KINDS
 
 
 @dataclass(frozen=True)
@@ -210,6 +210,7 @@ def sites(draw, roles=("all", "cells", "blocker", "other_peers", "candidate", "r
     layer = 0 if "embed" in kind else draw(st.integers(0, 2))
     head = draw(st.none() | st.integers(0, 1)) if kind in HEAD_KINDS else None
     neuron = draw(st.none() | st.integers(0, 5)) if kind in NEURON_KINDS else None
+    roles = ("cells", "blocker") if kind in CELL_KINDS else roles
     return si.Site(kind, layer, draw(st.sampled_from(roles)), head, neuron)
 
 

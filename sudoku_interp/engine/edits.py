@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool
 from torch import Tensor
 
-from sudoku_interp.engine.sites import EMBEDDING_KINDS, KEY_KINDS, Site
+from sudoku_interp.engine.sites import CELL_KINDS, EMBEDDING_KINDS, KEY_KINDS, Site
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooks import Change
@@ -24,6 +25,11 @@ Flags = Bool[np.ndarray, "layer variant pos"]
 def position_first(kind: str, value: Tensor) -> Tensor:
     """Return a pattern as [batch, query, head, key], like the other heads' values, or undo that."""
     return value.transpose(1, 2) if kind in KEY_KINDS else value
+
+
+def at_every_token(kind: str, value: Tensor, length: int) -> Tensor:
+    """Return an activation that only the cells have with zeros at the words, like any other."""
+    return F.pad(value, (0, 0, 0, length - N_CELLS)) if kind in CELL_KINDS else value
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,9 @@ class Edit:
     #: For attention scores, the keys that get a new score. The others keep the score they have.
     keys: Bool[np.ndarray, "batch pos"] | None = None
 
+    def __post_init__(self) -> None:
+        self.site.check_tokens(self.where)
+
     @property
     def is_plain_copy(self) -> bool:
         return not (self.adds or self.change or self.site.spans) and self.site.neuron is None
@@ -60,7 +69,7 @@ class Edit:
         """Return the edited activation of whole sequences."""
         kind = self.site.kind
         length = self.where.shape[1]
-        whole = position_first(kind, activation)
+        whole = position_first(kind, at_every_token(kind, activation, length))
         # A reply can outrun its format, and the edit knows nothing of the later tokens.
         known = (slice(None), slice(length), ..., slice(length if kind in KEY_KINDS else None))
         old = whole[known]
@@ -74,7 +83,7 @@ class Edit:
         if edited.shape != whole.shape:
             edited, part = whole.clone(), edited
             edited[known] = part
-        return position_first(kind, edited)
+        return edited[:, :N_CELLS] if kind in CELL_KINDS else position_first(kind, edited)
 
     def mask(self, n_heads: int | None) -> Bool[np.ndarray, "#batch pos *head 1"]:
         if n_heads is None:
@@ -107,7 +116,8 @@ def _features_changed(edits: Variant, activation: Tensor) -> Tensor:
         move = edit.apply(activation) - activation
         site = edit.site
         if (earlier := moves.get(key := (site.autoencoder, site.feature, site.head))) is not None:
-            where = np.pad(edit.where, ((0, 0), (0, move.shape[1] - edit.where.shape[1])))
+            where = edit.where[:, : move.shape[1]]
+            where = np.pad(where, ((0, 0), (0, move.shape[1] - where.shape[1])))
             kept = send(~where | edit.adds, move.device).view(*where.shape, *[1] * (move.ndim - 2))
             move = move + earlier * kept
         moves[key] = move

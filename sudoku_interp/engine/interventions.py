@@ -65,6 +65,7 @@ class Scene:
 
     def gather(self, site: Site, where: Mask, whole: Tensor) -> Float[Tensor, "batch ..."]:
         """Return the site's own values at its tokens, with NaN where a problem has fewer."""
+        site.check_tokens(where)
         axis = self.token_axis(site.role)
         order = np.argsort(~where, axis=1, kind="stable")[:, : axis[0] if axis else 1]
         rows = np.arange(len(where))[:, None]

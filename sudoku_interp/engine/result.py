@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, fields
 from importlib import import_module
-from typing import Any, Self
+from inspect import signature
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from sudoku_interp.engine.grouping import taking_labels
 from sudoku_interp.errors import InputError, printable
 from sudoku_interp.plotting.style import figure_html
 from sudoku_interp.registry import Registry
@@ -23,7 +25,24 @@ class Result:
     """A subclass is a dataclass whose fields are arrays or JSON values. It defines `to_frame`.
 
     Its name and its fields' names are stored in its files, so your own must be registered.
+
+    Every `to_frame` also takes `by`, with one label for each example in the order in which they
+    were given. It then repeats the table for each label, in the column `group`. That needs an axis
+    called "n" in every array's annotation, as in `Float[np.ndarray, "patch n"]`.
     """
+
+    #: Arrays that `to_frame` does not read, and that grouping may therefore leave whole.
+    _not_in_table: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "to_frame" in vars(cls) and "by" not in signature(cls.to_frame).parameters:
+            cls.to_frame = taking_labels(cls.to_frame)  # type: ignore[method-assign]
+
+    @property
+    def _kept_examples(self) -> np.ndarray | None:
+        """Which of the given examples the arrays hold, if the method may leave some out."""
+        return None
 
     def to_frame(self) -> pd.DataFrame:
         """Return the result as a table."""

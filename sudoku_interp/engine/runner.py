@@ -19,6 +19,7 @@ from sudoku_interp.engine.edits import (
     Reach,
     Variant,
     as_changes,
+    at_every_token,
     is_packable,
     position_first,
     require_one_outcome,
@@ -122,8 +123,9 @@ class Run:
 
         def save(hook: str, value: Tensor) -> Tensor:
             # A user's hook may change a value in place after we have seen it.
-            cache[hook] = value.clone() if self._is_changed else value
-            return cache[hook] if value.requires_grad else value
+            kept = value.clone() if self._is_changed else value
+            cache[hook] = at_every_token(hook.rpartition("hook_")[2], kept, self.length)
+            return kept if value.requires_grad else value
 
         saving = [(hook, partial(save, hook)) for hook in keep]
         with changing(self.model, [*as_changes(edits), *saving]):

@@ -7,19 +7,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from sudoku_interp.errors import InputError, check_choice, check_int, check_type, listed
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.network import Network
+from sudoku_interp.sudoku.geometry import N_CELLS
 
 STREAM_KINDS = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
 HEAD_KINDS = ("z", "q", "k", "v", "pattern", "attn_scores")
 #: These have a value for each key, and their role is that of the query.
 KEY_KINDS = ("pattern", "attn_scores")
 NEURON_KINDS = ("pre", "post")
-EMBEDDING_KINDS = ("embed", "pos_embed")
+#: Only the cells have these. They are the two halves of what a cell's place adds to "embed".
+CELL_KINDS = ("row_embed", "column_embed")
+EMBEDDING_KINDS = ("embed", "pos_embed", *CELL_KINDS)
 KINDS = (*STREAM_KINDS, *HEAD_KINDS, *NEURON_KINDS, *EMBEDDING_KINDS)
 DEFAULT_KINDS = ("resid_pre", "z", "mlp_out", "q", "k", "v", "pattern")
 
@@ -29,7 +32,8 @@ class Site:
     """One activation at the tokens of one role. Layers, heads and neurons count from 0.
 
     "z" is a head's output, and "post" holds the MLP's neurons after their ReLU. The embeddings are
-    in layer 0. `head=None` takes all heads. `neuron`, `direction` or `subspace` narrows the site to
+    in layer 0, and only cells have a "row_embed" and a "column_embed". `role` is a name or a
+    `Role`. `head=None` takes all heads. `neuron`, `direction` or `subspace` narrows the site to
     that part of the activation, and leaves the rest as it is. A subspace is a matrix whose rows or
     columns span it; a square one is read by rows. `Features.site` makes the site of a `feature`.
     """
@@ -46,7 +50,9 @@ class Site:
 
     def __post_init__(self) -> None:
         check_choice("kind of site", self.kind, KINDS)
-        check_type("a site's role", self.role, str, 'It is a name such as "readout".')
+        check_type("a site's role", self.role, str, 'It is a name such as "readout", or a Role.')
+        if self.kind in CELL_KINDS and self.role == "all":
+            object.__setattr__(self, "role", "cells")
         last = 0 if self.kind in EMBEDDING_KINDS else None
         object.__setattr__(self, "layer", check_int("layer", self.layer, 0, last))
         for name, kinds in (("head", HEAD_KINDS), ("neuron", NEURON_KINDS)):
@@ -105,6 +111,9 @@ class Site:
         cfg = model.cfg
         if self.kind in HEAD_KINDS:
             return cfg.n_heads, length if self.kind in KEY_KINDS else cfg.d_head
+        if self.kind in CELL_KINDS:
+            table = model.embed.W_row if self.kind == "row_embed" else model.embed.W_column
+            return (table.shape[-1],)
         return (cfg.d_mlp if self.kind in NEURON_KINDS else cfg.d_model,)
 
     def check(self, model: Network) -> None:
@@ -120,6 +129,10 @@ class Site:
                 )
         elif self.spans:
             self._basis(torch.empty(self.shape(model, 0), device="cpu"))
+
+    def check_tokens(self, where: Bool[np.ndarray, "batch pos"]) -> None:
+        if self.kind in CELL_KINDS and where[:, N_CELLS:].any():
+            raise InputError(f"only cells have a {self.kind}, but {self.role!r} includes words.")
 
     @cached_property
     def _bases(self) -> dict[int, Float[np.ndarray, "k width"]]:

@@ -87,12 +87,19 @@ def twin_pairs(donor: Twins, recipient: Twins) -> Pairs:
     """Return each recipient twin (blocked, then free) with each donor twin (likewise)."""
     if len(check_twins(donor)) != len(check_twins(recipient)):
         raise InputError(f"cannot pair {len(donor)} donor twins with {len(recipient)} recipients.")
-    return Pairs(
+    pairs = Pairs(
         Problems.of([donor.blocked, donor.free] * 2),
         Problems.of([recipient.blocked] * 2 + [recipient.free] * 2),
         np.tile(recipient.line, 4),
         np.tile(donor.line, 4),
-    )._with_one_set_of_roles(4)
+    )
+    # A token has one role in all four crossings.
+    sides = [
+        (Problems.of([side] * 4), np.tile(twins.line, 4))
+        for twins in (recipient, donor)
+        for side in (twins.blocked, twins.free)
+    ]
+    return pairs._with_sides(sides)
 
 
 def _leakage(

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 from einops import einsum
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -64,9 +64,17 @@ class AttentionResult(Result):
     digits: Int[np.ndarray, "n"]
     #: No minus yes at the read-out, and whether the right answer there is yes.
     logit_difference: Float[np.ndarray, "n"]
-    truth: np.ndarray
+    truth: Bool[np.ndarray, "n"]
     held_out_digits: list[int]
     patterns: Float[np.ndarray, "kept layer head query key"]
+    #: Which of the given problems have the role. The others are left out of the arrays above.
+    has_role: Bool[np.ndarray, "given"] | None = None
+
+    _not_in_table = ("patterns", "has_role")
+
+    @property
+    def _kept_examples(self) -> np.ndarray | None:
+        return self.has_role
 
     def by_role(self) -> Float[np.ndarray, "layer head role n"]:
         """The attention that each role of token receives in all."""
@@ -210,10 +218,10 @@ def _attend(
     check_model(model)
     form = problems.format
     role = role or roles.readout_role(form)
-    mask = roles.role_mask(form, lines, roles.cell_roles(problems, lines), role)
-    present = np.flatnonzero(mask.any(axis=1))
-    if not len(present):
-        raise InputError(f"no token of these problems has the role {role!r}.")
+    given = Pairs(problems, problems, lines)
+    given.check_role(role, needs_donor=False)
+    mask = given.tokens_with(role)
+    present = mask.any(axis=1)
     problems = problems[present]
     lines = lines[present]
     mask = mask[present]
@@ -248,6 +256,7 @@ def _attend(
         "truth": problems.line_answers[each, lines - 1] if form.lines else problems.answers,
         "held_out_digits": held_out_digits(model),
         "patterns": patterns,
+        "has_role": present,
     }
 
 

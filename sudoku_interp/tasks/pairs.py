@@ -16,10 +16,12 @@ from sudoku_interp.sudoku.puzzles import Puzzles, puzzle_ids, puzzle_keys, scram
 from sudoku_interp.tasks import roles
 from sudoku_interp.tasks.batch import AnyProblems, Problems
 from sudoku_interp.tasks.formats import LINE_ROLES, Format
-from sudoku_interp.tasks.roles import Line
+from sudoku_interp.tasks.roles import Line, Lines, Role
 from sudoku_interp.tasks.vocabulary import MAX_TEXT, NO, YES
 
 Tokens = Int[np.ndarray, "n pos"]
+#: Problems, with the line under study in each.
+Side = tuple[Problems, Lines]
 
 
 @cache
@@ -38,8 +40,9 @@ class Pairs:
 
     #: Whether the two sides differ in their next token, which the default metric then compares.
     differ_next = False
-    #: The cells' roles and the tokens that may be matched, where other pairs have settled them.
-    _settled_roles: Int[np.ndarray, "n 36"] | None = None
+    #: The sides that give tokens their roles, and the tokens that may be matched, where other
+    #: pairs have settled them.
+    _settled_sides: list[Side] | None = None
     _matchable: Bool[np.ndarray, "n pos"] | None = None
 
     def __init__(
@@ -119,21 +122,18 @@ class Pairs:
 
     def with_donor(self, donor: Problems) -> Pairs:
         """Other donors, while each cell keeps the role that it has now."""
-        pairs = Pairs(donor, self.recipient, self.line, self.donor_line)
-        pairs._settled_roles = self._cell_roles
-        return pairs
+        return Pairs(donor, self.recipient, self.line, self.donor_line)._with_sides(self._sides)
 
-    def _with_one_set_of_roles(self, copies: int) -> Pairs:
-        """These are some variants of the same pairs, in a row. Give a cell one role in them all."""
-        pairs = Pairs(self.donor, self.recipient, self.line, self.donor_line)
-        first = np.min(np.split(self._cell_roles, copies), axis=0)
-        pairs._settled_roles = np.tile(first, (copies, 1))
+    def _with_sides(self, sides: list[Side]) -> Pairs:
+        """Return these pairs, in which a token has a role if it has it in any of `sides`."""
+        pairs = copy(self)
+        pairs._settled_sides = sides
         return pairs
 
     def _with_own_kind(self, donor: Problems) -> Pairs:
         """Return donors of the recipients' format, which patch the tokens that are patched now."""
-        pairs = Pairs(donor, self.recipient, self.line)
-        pairs._settled_roles, pairs._matchable = self._cell_roles, self.source >= 0
+        pairs = Pairs(donor, self.recipient, self.line)._with_sides(self._sides)
+        pairs._matchable = self.source >= 0
         return pairs
 
     def __len__(self) -> int:
@@ -143,9 +143,10 @@ class Pairs:
         some = Pairs(
             self.donor[index], self.recipient[index], self.line[index], self.donor_line[index]
         )
-        for name in ("_settled_roles", "_matchable"):
-            if (settled := getattr(self, name)) is not None:
-                setattr(some, name, settled[index])
+        if self._settled_sides is not None:
+            some._settled_sides = [(side[index], at[index]) for side, at in self._settled_sides]
+        if self._matchable is not None:
+            some._matchable = self._matchable[index]
         return some
 
     def __repr__(self) -> str:
@@ -184,14 +185,17 @@ class Pairs:
         return source if self._matchable is None else np.where(self._matchable, source, -1)
 
     @property
-    def _cell_roles(self) -> Int[np.ndarray, "n 36"]:
-        if self._settled_roles is not None:
-            return self._settled_roles
-        # A cell that is the blocker on either side counts as the blocker, and so on.
-        return np.minimum(
-            roles.cell_roles(self.recipient, self.line),
-            roles.cell_roles(self.donor, self.donor_line),
-        )
+    def _sides(self) -> list[Side]:
+        """The problems that give tokens their roles: as a rule, the recipients and the donors."""
+        return self._settled_sides or [(self.recipient, self.line), (self.donor, self.donor_line)]
+
+    def _as_recipients(
+        self, mask: Bool[np.ndarray, "n their_pos"], side: Side
+    ) -> Bool[np.ndarray, "n pos"]:
+        """Return the recipients' tokens whose counterparts in `side` are in `mask`."""
+        problems, lines = side
+        source = Pairs(problems, self.recipient, self.line, lines).source
+        return np.take_along_axis(mask, source, axis=1) & (source >= 0)
 
     @property
     def same_layout(self) -> bool:
@@ -200,18 +204,31 @@ class Pairs:
         return bool((source == np.arange(source.shape[1])).all())
 
     def tokens_with(self, role: str) -> Bool[np.ndarray, "n pos"]:
-        cells = self._cell_roles if role in roles.CELL_ROLES else None
-        return roles.role_mask(self.recipient.format, self.line, cells, role)
+        if rule := roles.role_rule(role):
+            return np.any([self._as_recipients(rule(*side), side) for side in self._sides], axis=0)
+        if role not in roles.CELL_ROLES:
+            return roles.role_mask(self.recipient.format, self.line, role)
+        # A cell that is the blocker on either side counts as the blocker, and so on.
+        first = np.min([roles.cell_roles(*side) for side in self._sides], axis=0)
+        mask = roles.role_mask(self.recipient.format, self.line, "cells")
+        mask[:, :N_CELLS] = first == roles.CELL_ROLES.index(role)
+        return mask
 
     def where(self, role: str) -> Bool[np.ndarray, "n pos"]:
         """The recipient tokens with this role that have a counterpart."""
         return self.tokens_with(role) & (self.source >= 0)
 
     def check_role(self, role: str, needs_donor: bool = True) -> None:
-        if not self.tokens_with(role).any():
+        if not (mask := self.tokens_with(role)).any():
             raise InputError(
-                f"no token of these pairs has the role {role!r}, so nothing would be patched."
+                f"no token has the role {role!r} here, so nothing would be patched or read."
             )
+        for at in (slice(1), slice(-1, None)) if isinstance(role, Role) else ():
+            if (self[at].tokens_with(role) != mask[at]).any():
+                raise InputError(
+                    f"the role {role!r} gives a problem other tokens alone than in a batch, so a "
+                    "result would depend on the batches. Compute each row from its own problem."
+                )
         if needs_donor and not self.where(role).any():
             raise InputError(
                 f"the role {role!r} has no counterpart in the donor. Shared roles: "
@@ -356,6 +373,11 @@ class TokenPairs(Pairs):
         return np.indices(self.recipient.shape)[1]
 
     def tokens_with(self, role: str) -> Bool[np.ndarray, "n pos"]:
+        if roles.role_rule(role):
+            raise InputError(
+                f"the role {role!r} is a function of problems, and these pairs are only tokens. "
+                "Name its positions with Pairs.from_tokens(..., roles=)."
+            )
         if role == "readout":
             return self.source == self.readout[:, None]
         if role not in self._roles:

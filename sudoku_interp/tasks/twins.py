@@ -10,6 +10,7 @@ from jaxtyping import Int
 
 from sudoku_interp.errors import InputError, check_int, check_type
 from sudoku_interp.sudoku import rules
+from sudoku_interp.sudoku.geometry import HOUSE_OF, HOUSES
 from sudoku_interp.sudoku.grid import Grid
 from sudoku_interp.sudoku.puzzles import Puzzles, puzzle_ids, stack_grids
 from sudoku_interp.tasks.batch import Problems
@@ -64,6 +65,16 @@ class Twins:
     def order(self) -> Int[np.ndarray, "n"]:
         """An order of the twins that depends on their content alone, for a method that draws."""
         return Pairs(self.free, self.blocked, self.line).order
+
+    @property
+    def blocking_house(self) -> np.ndarray:
+        """The house that each blocker shares with its queried cell: "row", "column" or "box".
+
+        A blocker that shares both a line and the box counts for the line.
+        """
+        queried = queried_cells(self.blocked, self.line)
+        blocker = rules.blockers(self.blocked.grids, queried, self.blocked.digits).argmax(axis=1)
+        return np.array(HOUSES)[(HOUSE_OF[:, queried] == HOUSE_OF[:, blocker]).argmax(axis=0)]
 
     def with_digit(self, digit: int) -> Twins:
         """The rotation of each pair whose candidate is `digit`."""

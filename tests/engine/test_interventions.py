@@ -11,7 +11,14 @@ from torch.testing import assert_close
 
 import sudoku_interp as si
 from sudoku_interp import InputError, Site
-from sudoku_interp.engine.sites import EMBEDDING_KINDS, HEAD_KINDS, KEY_KINDS, KINDS, NEURON_KINDS
+from sudoku_interp.engine.sites import (
+    CELL_KINDS,
+    EMBEDDING_KINDS,
+    HEAD_KINDS,
+    KEY_KINDS,
+    KINDS,
+    NEURON_KINDS,
+)
 from sudoku_interp.tasks.vocabulary import NO, YES
 
 PROBLEMS, OTHER = si.hidden_singles(6), si.hidden_singles(2, seed=5)[:1]
@@ -22,7 +29,7 @@ READ, EACH = 46 + 5 * LINES, np.arange(6)
 
 @st.composite
 def sites(draw):
-    kind = draw(st.sampled_from(KINDS))
+    kind = draw(st.sampled_from([kind for kind in KINDS if kind not in CELL_KINDS]))
     layer = 0 if kind in EMBEDDING_KINDS else draw(st.integers(0, 2))
     head = draw(st.sampled_from([None, 1])) if kind in HEAD_KINDS else None
     role = draw(st.sampled_from(["readout", "candidate", "cells", "other_copies", "all"]))
