@@ -16,25 +16,30 @@ from sudoku_interp.errors import InputError, listed
 _EXAMPLES = "n"
 
 
+def by_group(result: Any, by: Any, *args: Any, **options: Any) -> pd.DataFrame:
+    """Return the result's table for the examples of each label, with the label as `group`."""
+    axes = _example_axes(result)
+    kept = result._kept_examples
+    if kept is None:
+        name, axis = next(iter(axes.items()))
+        kept = np.ones(getattr(result, name).shape[axis], dtype=bool)
+    codes, groups = _groups(by, kept)
+    frames = []
+    for code, group in enumerate(groups):
+        frame = _some(result, axes, np.flatnonzero(codes == code)).to_frame(*args, **options)
+        frame.insert(0, "group", [group] * len(frame))
+        frames.append(frame)
+    return pd.concat(frames, ignore_index=True)
+
+
 def taking_labels(to_frame: Callable[..., pd.DataFrame]) -> Callable[..., pd.DataFrame]:
-    """Return a result's `to_frame` with the further argument `by`."""
+    """Return a `to_frame` that does not declare `by` as one that groups, or says why it cannot."""
 
     @wraps(to_frame)
     def grouped(result: Any, *args: Any, by: Any = None, **options: Any) -> pd.DataFrame:
         if by is None:
             return to_frame(result, *args, **options)
-        axes = _example_axes(result)
-        name, axis = next(iter(axes.items()))
-        kept = result._kept_examples
-        if kept is None:
-            kept = np.ones(getattr(result, name).shape[axis], dtype=bool)
-        codes, groups = _groups(by, kept)
-        frames = []
-        for code, group in enumerate(groups):
-            frame = to_frame(_some(result, axes, np.flatnonzero(codes == code)), *args, **options)
-            frame.insert(0, "group", [group] * len(frame))
-            frames.append(frame)
-        return pd.concat(frames, ignore_index=True)
+        return by_group(result, by, *args, **options)
 
     return grouped
 
@@ -61,7 +66,7 @@ def _example_axes(result: Any) -> dict[str, int]:
     return axes
 
 
-def _groups(by: Any, kept: Bool[np.ndarray, "given"]) -> tuple[Int[np.ndarray, "n"], pd.Index]:
+def _groups(by: Any, kept: Bool[np.ndarray, "given"]) -> tuple[Int[np.ndarray, "n"], Any]:
     """Return the number of each kept example's group, and the groups' labels in sorted order."""
     labels = listed(by.tolist() if hasattr(by, "tolist") else by)
     if len(labels) != len(kept):

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from sudoku_interp.engine import statistics
+from sudoku_interp.engine.grouping import by_group
 from sudoku_interp.engine.metrics import logit_difference
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.reuse import once
@@ -81,8 +82,10 @@ class AttentionResult(Result):
         has_role = self.key_roles[..., None] == np.arange(len(self.role_names))
         return einsum(self.weights, has_role.astype(np.float32), "n l h key, n key r -> l h r n")
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self, *, by: Any = None) -> pd.DataFrame:
         """Mean attention by layer, head and the role attended to, with 95% intervals."""
+        if by is not None:
+            return by_group(self, by)
         puzzles = puzzle_ids(self.tokens[:, :N_CELLS])
         mean, low, high = statistics.mean_interval(self.by_role(), puzzles)
         axes: list[Any] = [range(mean.shape[0]), range(mean.shape[1]), self.role_names]
@@ -134,8 +137,10 @@ class RotatedAttention(AttentionResult):
     #: For twins, no minus yes at the read-out of the twin without the blocker.
     without_blocker: Float[np.ndarray, "n"] | None = None
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self, *, by: Any = None) -> pd.DataFrame:
         """Attention by candidate digit, layer, head and the role attended to."""
+        if by is not None:
+            return by_group(self, by)
         values = self.by_role().transpose(3, 0, 1, 2)
         axes: list[Any] = [
             self.digits,
@@ -221,7 +226,7 @@ def _attend(
     given = Pairs(problems, problems, lines)
     given.check_role(role, needs_donor=False)
     mask = given.tokens_with(role)
-    present = mask.any(axis=1)
+    present = np.asarray(mask.any(axis=1))
     problems = problems[present]
     lines = lines[present]
     mask = mask[present]

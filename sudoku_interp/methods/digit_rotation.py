@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from sudoku_interp.engine import statistics
+from sudoku_interp.engine.grouping import by_group
 from sudoku_interp.engine.interventions import Mean, Resample, Zero
 from sudoku_interp.engine.measure import Item, measure
 from sudoku_interp.engine.metrics import logit_difference
@@ -53,8 +55,10 @@ class RotationResult(Result):
     ablated_margin: Float[np.ndarray, "ablation layer head digit n"]
     puzzles: statistics.Puzzles
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self, *, by: Any = None) -> pd.DataFrame:
         """A row for each ablation, head and candidate digit, after six rows for no ablation."""
+        if by is not None:
+            return by_group(self, by)
         n = self.correct.shape[1]
         layers, heads = map(range, self.ablated_correct.shape[1:3])
         labels = [

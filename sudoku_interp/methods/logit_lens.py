@@ -1,6 +1,7 @@
 """The logit lens: where the answer appears in the residual stream."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from sudoku_interp.engine import statistics
+from sudoku_interp.engine.grouping import by_group
 from sudoku_interp.engine.metrics import default_metric, metric_name
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.runner import Run, as_numpy, in_runs
@@ -35,8 +37,10 @@ class LensResult(Result):
     values: Float[np.ndarray, "label n"]
     puzzles: statistics.Puzzles
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self, *, by: Any = None) -> pd.DataFrame:
         """A row for each point or component: its mean in logits, with a 95% interval."""
+        if by is not None:
+            return by_group(self, by)
         mean, low, high = statistics.mean_interval(self.values, self.puzzles)
         return pd.DataFrame({"label": self.labels, "value": mean, "low": low, "high": high})
 

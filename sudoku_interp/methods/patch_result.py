@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sudoku_interp.engine import statistics
+from sudoku_interp.engine.grouping import by_group
 from sudoku_interp.engine.measure import Group, site_of
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.sites import Site
@@ -88,12 +89,14 @@ class PatchResult(Result):
         }
         return replace(self, directions=self.directions + other.directions, **arrays)
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self, *, by: Any = None) -> pd.DataFrame:
         """A row for each direction and patch, with 95% bootstrap intervals over puzzles.
 
         `effect` is in the metric's units. `recovery` is `effect` as a share of the gap, and is NaN
         where the gap is near zero. For twins it splits into `leakage` and `repair`, the rest.
         """
+        if by is not None:
+            return by_group(self, by)
         rows = []
         for index, group in enumerate(self.groups):
             actions = self.actions[index] if self.actions else [""] * len(group)

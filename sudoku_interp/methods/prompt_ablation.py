@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sudoku_interp.engine import statistics
+from sudoku_interp.engine.grouping import by_group
 from sudoku_interp.engine.measure import measure
 from sudoku_interp.engine.metrics import Scorer
 from sudoku_interp.engine.result import Result
@@ -47,8 +49,10 @@ class ContextResult(Result):
     twin_difference: Float[np.ndarray, "digit place words n"]
     puzzles: statistics.Puzzles
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self, *, by: Any = None) -> pd.DataFrame:
         """A row for each digit, place and opening: the twin difference, with a 95% interval."""
+        if by is not None:
+            return by_group(self, by)
         labels = list(product(self.digits, self.places, self.words))
         frame = pd.DataFrame(labels, columns=["digit", "place", "words"])
         frame.insert(1, "held_out", frame["digit"].isin(self.held_out_digits))
