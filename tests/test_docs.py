@@ -13,6 +13,7 @@ from conftest import ROOT
 from small_models import use_fast_2
 
 import sudoku_interp as si
+from sudoku_interp.engine import grouping
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 #: The ecosystem page needs other libraries throughout, and has a test of its own.
@@ -62,6 +63,9 @@ def small_scale(monkeypatch):
         is_function = inspect.isfunction(method)
         if is_function and {"model", "recipe"} & set(inspect.signature(method).parameters):
             monkeypatch.setattr(si, name, at_a_small_scale(method))
+    # The labels of `to_frame(by=)` are cut short with the examples that they belong to.
+    groups = grouping._groups
+    monkeypatch.setattr(grouping, "_groups", lambda by, kept: groups(by[: len(kept)], kept))
 
 
 def source_of(page):

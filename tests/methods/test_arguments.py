@@ -35,7 +35,7 @@ def test_lone_values_stand_for_lists_and_cells_have_roles(trained):
         (lambda m: m(m.to_tokens(PROBLEMS), attention_mask=None), "takes no attention_mask"),
         (lambda m: m.generate("1..4"), "model.solve"),
         (lambda m: detect_head(m, "text", "previous_token_head"), "attention_patterns"),
-        (lambda m: si.patch(m, TWINS), "see patch_twins"),
+        (lambda m: si.patch(m, PROBLEMS), "or give twins"),
         (lambda m: si.patch_paths(m, TWINS), r"Pairs\(donor, recipient\)"),
         (lambda m: si.twin_difference(m, PROBLEMS), "make_twins"),
         (lambda m: si.patch_naked_into_hidden(m, PROBLEMS), "make_twins"),
