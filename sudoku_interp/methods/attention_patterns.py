@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 import torch
 from einops import einsum
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from sudoku_interp.engine import statistics
+from sudoku_interp.engine.grouping import by_group
 from sudoku_interp.engine.metrics import logit_difference
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.reuse import once
@@ -64,17 +65,27 @@ class AttentionResult(Result):
     digits: Int[np.ndarray, "n"]
     #: No minus yes at the read-out, and whether the right answer there is yes.
     logit_difference: Float[np.ndarray, "n"]
-    truth: np.ndarray
+    truth: Bool[np.ndarray, "n"]
     held_out_digits: list[int]
     patterns: Float[np.ndarray, "kept layer head query key"]
+    #: Which of the given problems have the role. The others are left out of the arrays above.
+    has_role: Bool[np.ndarray, "given"] | None = None
+
+    _not_in_table = ("patterns", "has_role")
+
+    @property
+    def _kept_examples(self) -> np.ndarray | None:
+        return self.has_role
 
     def by_role(self) -> Float[np.ndarray, "layer head role n"]:
         """The attention that each role of token receives in all."""
         has_role = self.key_roles[..., None] == np.arange(len(self.role_names))
         return einsum(self.weights, has_role.astype(np.float32), "n l h key, n key r -> l h r n")
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self, *, by: Any = None) -> pd.DataFrame:
         """Mean attention by layer, head and the role attended to, with 95% intervals."""
+        if by is not None:
+            return by_group(self, by)
         puzzles = puzzle_ids(self.tokens[:, :N_CELLS])
         mean, low, high = statistics.mean_interval(self.by_role(), puzzles)
         axes: list[Any] = [range(mean.shape[0]), range(mean.shape[1]), self.role_names]
@@ -126,8 +137,10 @@ class RotatedAttention(AttentionResult):
     #: For twins, no minus yes at the read-out of the twin without the blocker.
     without_blocker: Float[np.ndarray, "n"] | None = None
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self, *, by: Any = None) -> pd.DataFrame:
         """Attention by candidate digit, layer, head and the role attended to."""
+        if by is not None:
+            return by_group(self, by)
         values = self.by_role().transpose(3, 0, 1, 2)
         axes: list[Any] = [
             self.digits,
@@ -210,10 +223,10 @@ def _attend(
     check_model(model)
     form = problems.format
     role = role or roles.readout_role(form)
-    mask = roles.role_mask(form, lines, roles.cell_roles(problems, lines), role)
-    present = np.flatnonzero(mask.any(axis=1))
-    if not len(present):
-        raise InputError(f"no token of these problems has the role {role!r}.")
+    given = Pairs(problems, problems, lines)
+    given.check_role(role, needs_donor=False)
+    mask = given.tokens_with(role)
+    present = np.asarray(mask.any(axis=1))
     problems = problems[present]
     lines = lines[present]
     mask = mask[present]
@@ -248,6 +261,7 @@ def _attend(
         "truth": problems.line_answers[each, lines - 1] if form.lines else problems.answers,
         "held_out_digits": held_out_digits(model),
         "patterns": patterns,
+        "has_role": present,
     }
 
 
