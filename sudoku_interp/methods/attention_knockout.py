@@ -23,7 +23,7 @@ from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.measuring import check_model
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.pairs import Pairs
-from sudoku_interp.tasks.problems_or_twins import blocked_minus_free, both_twins
+from sudoku_interp.tasks.problems_or_twins import Subjects
 from sudoku_interp.tasks.twins import Twins
 
 Roles = str | Sequence[str]
@@ -56,7 +56,7 @@ class Knockout(Intervention):
 def _require_an_effect(
     model: HookedSudokuTransformer, pairs: Pairs, role: str, to: Roles, force: bool
 ) -> None:
-    tokens = model.to_tokens(pairs.recipient[:1])
+    tokens = send(pairs[:1].tokens(model.cfg.new_words), model.device)
     bias = model.attention_bias(tokens[:, N_CELLS:], model.position_ids(tokens))
     length = int(pairs.readout.max()) + 1
     visible = (bias[0, :, :length, :length] > -torch.inf).any(dim=0).cpu().numpy()
@@ -69,32 +69,37 @@ def _require_an_effect(
 
 def knocked_out(
     model: HookedSudokuTransformer,
-    twins: Twins,
+    twins: Twins | Pairs,
     groups: Sequence[Sequence[Site]],
     to: Roles,
     force: bool = False,
     metric: Metric | None = None,
 ) -> Float[np.ndarray, "1+group n"]:
-    """Return the twin difference as it is, and then under the knockout of each group of heads."""
-    pairs = both_twins(twins)
+    """Return the metric as it is, and then under the knockout of each group of heads."""
+    subjects = Subjects.of(twins)
+    pairs = subjects.pairs
     asking = sorted({site.role for group in groups for site in group})
     for role in (*listed(to), *asking):
         pairs.check_role(role, needs_donor=False)
     for role in asking:
         _require_an_effect(model, pairs, role, to, force)
     knockouts = [tuple(Knockout(site, to, force) for site in group) for group in groups]
-    return blocked_minus_free(measure(model, pairs, knockouts, Scorer(metric)))
+    return subjects.paired(measure(model, pairs, knockouts, Scorer(metric)))
 
 
 def _sweep(
     model: HookedSudokuTransformer,
-    twins: Twins,
+    twins: Twins | Pairs,
     to: Roles,
     heads: Site | Sweep | None,
     gap: Float[np.ndarray, "n"] | None,
     metric: Metric | None,
 ) -> PatchResult:
     check_model(model)
+    if not isinstance(twins, Pairs):
+        advice = "make_twins(n) makes them. Pairs, as from make_minimal_pairs, serve too."
+        check_type("twins", twins, Twins, advice)
+    subjects = Subjects.of(twins)
     groups: Any = as_groups(make_sites(model, "readout", "pattern") if heads is None else heads)
     for site in {site for group in groups for site in group}:
         check_type("each head", site, Site)
@@ -104,8 +109,8 @@ def _sweep(
     return PatchResult.of(
         f"{'no' if gap is None else 'all'} attention to {' and '.join(listed(to))}",
         groups,
-        metric_name(metric, of_twins=True),
-        twins.puzzles,
+        metric_name(metric, subjects.pairs, subjects.are_twins),
+        subjects.puzzles,
         recipient=values[0],
         donor=values[0] + full,
         patched=values[1:],
@@ -115,7 +120,7 @@ def _sweep(
 
 def knock_out(
     model: HookedSudokuTransformer,
-    twins: Twins,
+    twins: Twins | Pairs,
     to: Roles,
     heads: Site | Sweep | None = None,
     *,
@@ -125,6 +130,9 @@ def knock_out(
 
     `heads` are "pattern" sites, by default every head at the read-out; a list within it acts as
     one. `recovery` is the share of the twin difference that is lost.
+
+    Of pairs, the recipients are run, and `recovery` is the share of their own metric that is lost.
+    On minimal pairs that is the lead of a recipient's next token over its donor's.
     """
     return _sweep(model, twins, to, heads, None, metric)
 

@@ -1,5 +1,6 @@
 """Where each head looks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,12 @@ from torch import Tensor
 
 from sudoku_interp.engine import statistics
 from sudoku_interp.engine.grouping import by_group
-from sudoku_interp.engine.metrics import logit_difference
+from sudoku_interp.engine.metrics import default_metric
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.reuse import once
 from sudoku_interp.engine.runner import Run, as_numpy, in_runs
 from sudoku_interp.engine.sites import hook_name
-from sudoku_interp.errors import InputError, check_int
+from sudoku_interp.errors import InputError, check_int, check_type, listed
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.measuring import check_model
@@ -41,6 +42,7 @@ from sudoku_interp.tasks import roles
 from sudoku_interp.tasks.batch import AnyProblems, Problem, Problems
 from sudoku_interp.tasks.formats import LINE_ROLES
 from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.problems_or_twins import Subjects
 from sudoku_interp.tasks.roles import CELL_ROLES, Line
 from sudoku_interp.tasks.twins import Twins
 from sudoku_interp.tasks.vocabulary import token_labels
@@ -63,13 +65,17 @@ class AttentionResult(Result):
     key_roles: Int[np.ndarray, "n key"]
     role_names: list[str]
     digits: Int[np.ndarray, "n"]
-    #: No minus yes at the read-out, and whether the right answer there is yes.
+    #: No minus yes at the read-out, and whether the right answer there is yes. For minimal
+    #: pairs they are the token difference and True, so a negative difference is still right.
     logit_difference: Float[np.ndarray, "n"]
     truth: Bool[np.ndarray, "n"]
     held_out_digits: list[int]
     patterns: Float[np.ndarray, "kept layer head query key"]
     #: Which of the given problems have the role. The others are left out of the arrays above.
     has_role: Bool[np.ndarray, "given"] | None = None
+    #: The roles that were asked for with `to`, and their tokens. They may overlap.
+    to: list[str] | None = None
+    to_tokens: Bool[np.ndarray, "n key role"] | None = None
 
     _not_in_table = ("patterns", "has_role")
 
@@ -77,9 +83,16 @@ class AttentionResult(Result):
     def _kept_examples(self) -> np.ndarray | None:
         return self.has_role
 
+    @property
+    def attended_roles(self) -> list[str]:
+        """The roles in `by_role` and in the table: those of `to`, or else `role_names`."""
+        return self.to or self.role_names
+
     def by_role(self) -> Float[np.ndarray, "layer head role n"]:
         """The attention that each role of token receives in all."""
-        has_role = self.key_roles[..., None] == np.arange(len(self.role_names))
+        has_role = self.to_tokens
+        if has_role is None:
+            has_role = self.key_roles[..., None] == np.arange(len(self.role_names))
         return einsum(self.weights, has_role.astype(np.float32), "n l h key, n key r -> l h r n")
 
     def to_frame(self, *, by: Any = None) -> pd.DataFrame:
@@ -88,7 +101,7 @@ class AttentionResult(Result):
             return by_group(self, by)
         puzzles = puzzle_ids(self.tokens[:, :N_CELLS])
         mean, low, high = statistics.mean_interval(self.by_role(), puzzles)
-        axes: list[Any] = [range(mean.shape[0]), range(mean.shape[1]), self.role_names]
+        axes: list[Any] = [range(mean.shape[0]), range(mean.shape[1]), self.attended_roles]
         index = pd.MultiIndex.from_product(axes, names=["layer", "head", "to"])
         columns = {"attention": mean.ravel(), "low": low.ravel(), "high": high.ravel()}
         return pd.DataFrame(columns, index=index).reset_index()
@@ -160,17 +173,25 @@ class RotatedAttention(AttentionResult):
 
 def attention_patterns(
     model: HookedSudokuTransformer,
-    problems: AnyProblems | Twins,
+    problems: AnyProblems | Twins | Pairs,
     role: str | None = None,
     *,
     line: Line | None = None,
+    to: str | Sequence[str] | None = None,
 ) -> AttentionResult:
     """Return every head's attention from one role's tokens: by default line 1's read-out.
 
-    Twins stand for their blocked problems at their own lines. Problems without the role are left
-    out.
+    Twins stand for their blocked problems at their own lines, and pairs for their recipients.
+    Problems without the role are left out. `to` lists the roles to report on, such as "row_peers"
+    or "line2.row". By default each token has one role, and the other lines share one. On minimal
+    pairs, every word has its own.
     """
-    return AttentionResult(**_attend(model, *_with_lines(problems, line), role))
+    if isinstance(problems, Pairs):
+        pairs = Subjects.of(problems, line).pairs
+    else:
+        batch, lines = _with_lines(problems, line)
+        pairs = Pairs(batch, batch, lines)
+    return AttentionResult(**_attend(model, pairs, role, to))
 
 
 def figure_2(
@@ -188,7 +209,7 @@ def figure_2(
     free = None
     if isinstance(problem, Twins) and lines == problem.line:
         free = figure_2(model, problem.free[0], line=int(lines[0])).logit_difference
-    fields = _attend(model, rotations, lines.repeat(len(DIGITS)), role)
+    fields = _attend(model, Pairs(rotations, rotations, lines.repeat(len(DIGITS))), role)
     return RotatedAttention(**fields, without_blocker=free)
 
 
@@ -200,37 +221,46 @@ def _with_lines(problems: AnyProblems | Twins, line: Line | None) -> tuple[Probl
     return batch, roles.lines_of(batch, 1 if line is None else line)
 
 
-def _key_roles(
-    problems: Problems, lines: roles.Lines
-) -> tuple[Int[np.ndarray, "n key"], list[str]]:
+def _key_roles(pairs: Pairs) -> tuple[Int[np.ndarray, "n key"], list[str]]:
     """Roles for every token, with the line under study told apart from the other lines."""
+    problems, lines = pairs._sides[0]
     form = problems.format
-    text = [
-        roles.OTHER_LINES if "." in role else roles.PADS if word == "<PAD>" else role
-        for role, word in form.slots
-    ]
-    names = list(dict.fromkeys([*CELL_ROLES, *text, *(LINE_ROLES if form.lines else ())]))
+    text = list(form.roles)
+    in_line = LINE_ROLES if form.lines and not pairs.differ_next else ()
+    if not pairs.differ_next:
+        text = [
+            roles.OTHER_LINES if "." in role else roles.PADS if word == "<PAD>" else role
+            for role, word in form.slots
+        ]
+    names = list(dict.fromkeys([*CELL_ROLES, *text, *in_line]))
     words = np.tile([names.index(role) for role in text], (len(problems), 1))
     codes = np.concatenate([roles.cell_roles(problems, lines), words], axis=1)
-    for role in LINE_ROLES if form.lines else ():
+    for role in in_line:
         codes[np.arange(len(lines)), roles.text_positions(form, lines, role)] = names.index(role)
     return codes, names
 
 
 def _attend(
-    model: HookedSudokuTransformer, problems: Problems, lines: roles.Lines, role: str | None
+    model: HookedSudokuTransformer,
+    given: Pairs,
+    role: str | None,
+    to: str | Sequence[str] | None = None,
 ) -> dict[str, Any]:
     check_model(model)
-    form = problems.format
-    role = role or roles.readout_role(form)
-    given = Pairs(problems, problems, lines)
-    given.check_role(role, needs_donor=False)
+    # Nothing is patched, so the recipients alone give the tokens their roles.
+    given = given._with_sides(given._sides[:1])
+    form = given._sides[0][0].format
+    role = role or ("readout" if given.differ_next else roles.readout_role(form))
+    targets = [] if to is None else listed(to)
+    if to is not None and not (targets and len(set(map(str, targets))) == len(targets)):
+        raise InputError(f"to needs at least one role, each with a name of its own; got {targets}.")
+    for each in (role, *targets):
+        check_type("a role", each, str, 'It is a name such as "readout", or a Role.')
+        given.check_role(each, needs_donor=False)
     mask = given.tokens_with(role)
     present = np.asarray(mask.any(axis=1))
-    problems = problems[present]
-    lines = lines[present]
     mask = mask[present]
-    pairs = Pairs(problems, problems, lines)
+    pairs = given[present]
     hooks = [hook_name("pattern", layer) for layer in range(model.cfg.n_layers)]
 
     def attend() -> list[np.ndarray]:
@@ -243,25 +273,26 @@ def _attend(
             even = (mask[at] / mask[at].sum(axis=1, keepdims=True)).astype(np.float32)
             shares = send(even, model.device)[:, None, None]
             weights = torch.stack([(shares @ each)[:, :, 0] for each in patterns], dim=1)
-            return [weights, logit_difference(run.logits)[:, 0]]
+            return [weights, default_metric(run.logits, run.pairs)[:, 0]]
 
         return [*map(as_numpy, in_runs(model, pairs, work, hooks, whole=True)), np.stack(kept)]
 
     weights, differences, patterns = once(model, pairs, ("attention", role), attend)
-    key_roles, names = _key_roles(problems, lines)
-    each = np.arange(len(problems))
+    key_roles, names = _key_roles(pairs)
     return {
         "role": role,
         "weights": weights,
-        "tokens": problems.tokens,
+        "tokens": pairs.tokens(),
         "key_roles": key_roles,
         "role_names": names,
-        "digits": problems.digits,
+        "digits": pairs._sides[0][0].digits,
         "logit_difference": differences,
-        "truth": problems.line_answers[each, lines - 1] if form.lines else problems.answers,
+        "truth": np.ones(len(pairs), dtype=bool) if pairs.differ_next else pairs.answers,
         "held_out_digits": held_out_digits(model),
         "patterns": patterns,
         "has_role": present,
+        "to": targets or None,
+        "to_tokens": np.stack(list(map(pairs.tokens_with, targets)), axis=-1) if targets else None,
     }
 
 
@@ -271,7 +302,7 @@ def plot_attention(
     n, n_layers, n_heads, _ = result.weights.shape
     layers = list(range(n_layers)) if layer is None else [layer]
     heads = list(range(n_heads)) if head is None else [check_int("head", head, 0, n_heads - 1)]
-    return (_one if n == 1 else _many)(result, layers, heads, ax)
+    return (_one if n == 1 and not result.to else _many)(result, layers, heads, ax)
 
 
 def _one(
@@ -302,7 +333,7 @@ def _many(
     labels = [f"L{layer}H{head}" for layer in layers for head in heads]
     figure = style.new_figure(10.5, max(3.4, 1.8 + 0.2 * len(labels)), ax)
     table, board = figure.subplots(1, 2, width_ratios=[2.6, 1])
-    names = [result.role_names[index] for index in seen]
+    names = [result.attended_roles[index] for index in seen]
     image = style.heat_map(table, means[:, seen], labels, names, cmap=style.AMOUNT, vmin=0, vmax=1)
     table.set_title(
         f"Mean attention from {result.role}, over {len(result.weights)} problems", size=10

@@ -246,7 +246,9 @@ class HookedSudokuTransformer(RecordedNetwork):
             steps = given[0]._while_writing(given, self, batch) if given else None
             texts = generate(self, batch, steps)
             for index, text in zip(indices, texts, strict=True):
-                replies[index] = Reply.from_ids(singles[index], text, self.cfg.new_words)
+                replies[index] = Reply.from_ids(
+                    singles[index], text, self.cfg.new_words, torch.from_numpy
+                )
         return (
             replies[0] if isinstance(problems, Problem) else [replies[i] for i in sorted(replies)]
         )

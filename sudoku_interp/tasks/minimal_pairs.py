@@ -48,7 +48,8 @@ def make_minimal_pairs(
     (or its digits rotated) where that is enough, and otherwise its house and one of its goal's
     numbers. Problems with no such neighbour are left out. `written` gives each donor another token
     id at `role`, such as a model's mistake. The pairs are read just before that token,
-    and every method's default metric on them is `token_difference`.
+    and every method's default metric on them is `token_difference`. The cells have their roles
+    with respect to that token's line, or to the first line if it lies in none.
     """
     problems, rng = Problems.of(problems), make_rng(seed)
     form, each = problems.format, np.arange(len(problems))
@@ -83,4 +84,9 @@ def make_minimal_pairs(
         roles[EARLIER] = earlier
     pairs = TokenPairs(donors[found], tokens[nearest, each][found], at - 1, roles, form)
     pairs.differ_next = True
-    return pairs
+    line = next((i for i in range(1, form.lines + 1) if role.startswith(f"line{i}.")), 1)
+    pairs.line = np.full(len(pairs), line)
+    # A Full House has the cells and the positions of the Hidden Single that it was made from.
+    every = Problems.of([replace(other, format=form) for other in others])
+    recipients = every[(nearest * len(problems) + each)[found]]
+    return pairs._with_sides([(recipients, pairs.line), (problems[found], pairs.line)])

@@ -42,7 +42,7 @@ class Pairs:
     differ_next = False
     #: The sides that give tokens their roles, and the tokens that may be matched, where other
     #: pairs have settled them.
-    _settled_sides: list[Side] | None = None
+    _settled_sides: Sequence[Side] = ()
     _matchable: Bool[np.ndarray, "n pos"] | None = None
 
     def __init__(
@@ -124,7 +124,7 @@ class Pairs:
         """Other donors, while each cell keeps the role that it has now."""
         return Pairs(donor, self.recipient, self.line, self.donor_line)._with_sides(self._sides)
 
-    def _with_sides(self, sides: list[Side]) -> Pairs:
+    def _with_sides(self, sides: Sequence[Side]) -> Pairs:
         """Return these pairs, in which a token has a role if it has it in any of `sides`."""
         pairs = copy(self)
         pairs._settled_sides = sides
@@ -143,11 +143,13 @@ class Pairs:
         some = Pairs(
             self.donor[index], self.recipient[index], self.line[index], self.donor_line[index]
         )
-        if self._settled_sides is not None:
-            some._settled_sides = [(side[index], at[index]) for side, at in self._settled_sides]
+        some._settled_sides = self._some_sides(index)
         if self._matchable is not None:
             some._matchable = self._matchable[index]
         return some
+
+    def _some_sides(self, index: slice | np.ndarray) -> list[Side]:
+        return [(side[index], lines[index]) for side, lines in self._settled_sides]
 
     def __repr__(self) -> str:
         return f"<{len(self)} pairs from {self.donor.format} into {self.recipient.format}>"
@@ -185,8 +187,8 @@ class Pairs:
         return source if self._matchable is None else np.where(self._matchable, source, -1)
 
     @property
-    def _sides(self) -> list[Side]:
-        """The problems that give tokens their roles: as a rule, the recipients and the donors."""
+    def _sides(self) -> Sequence[Side]:
+        """The problems that give tokens their roles: the recipients, and as a rule the donors."""
         return self._settled_sides or [(self.recipient, self.line), (self.donor, self.donor_line)]
 
     def _as_recipients(
@@ -210,7 +212,7 @@ class Pairs:
             return roles.role_mask(self.recipient.format, self.line, role)
         # A cell that is the blocker on either side counts as the blocker, and so on.
         first = np.min([roles.cell_roles(*side) for side in self._sides], axis=0)
-        mask = roles.role_mask(self.recipient.format, self.line, "cells")
+        mask = self.tokens_with("cells")
         mask[:, :N_CELLS] = first == roles.CELL_ROLES.index(role)
         return mask
 
@@ -348,6 +350,7 @@ class TokenPairs(Pairs):
         some = copy(self)
         for name in ("donor", "recipient", "_readout", "line"):
             setattr(some, name, getattr(self, name)[index])
+        some._settled_sides = self._some_sides(index)
         return some
 
     def __repr__(self) -> str:
@@ -361,7 +364,22 @@ class TokenPairs(Pairs):
     def reversed(self) -> Pairs:
         other = copy(self)
         other.donor, other.recipient = self.recipient, self.donor
+        other._settled_sides = self._settled_sides[::-1]
         return other
+
+    @property
+    def _sides(self) -> Sequence[Side]:
+        if not self._settled_sides:
+            raise InputError(
+                "this needs to know the problems, and these pairs are only tokens. Name positions "
+                "with Pairs.from_tokens(..., roles=), and read them with activations."
+            )
+        return self._settled_sides
+
+    def _as_recipients(
+        self, mask: Bool[np.ndarray, "n pos"], side: Side
+    ) -> Bool[np.ndarray, "n pos"]:
+        return mask
 
     def readouts(self, all_lines: bool = False) -> Int[np.ndarray, "n read"]:
         if all_lines:
@@ -373,11 +391,9 @@ class TokenPairs(Pairs):
         return np.indices(self.recipient.shape)[1]
 
     def tokens_with(self, role: str) -> Bool[np.ndarray, "n pos"]:
-        if roles.role_rule(role):
-            raise InputError(
-                f"the role {role!r} is a function of problems, and these pairs are only tokens. "
-                "Name its positions with Pairs.from_tokens(..., roles=)."
-            )
+        is_by_content = role in (*roles.CELL_ROLES, *roles.PEER_ROLES) and role not in self._roles
+        if is_by_content or isinstance(role, Role):
+            return super().tokens_with(role)
         if role == "readout":
             return self.source == self.readout[:, None]
         if role not in self._roles:

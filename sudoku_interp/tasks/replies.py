@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -49,23 +49,34 @@ def mark(
 
 @dataclass(frozen=True)
 class Reply:
-    """A model's greedy completion of a problem, prompt included."""
+    """A model's greedy completion of a problem, prompt included.
+
+    `tokens` holds the grid and then the words of `text`, as a CPU tensor of shape [1, pos] that is
+    ready for `run_with_cache`.
+    """
 
     problem: Problem
     text: str
     #: The last yes or no, or None if the reply is malformed.
     answer: bool | None
+    tokens: Any = field(repr=False, compare=False)
 
     @classmethod
     def from_ids(
-        cls, problem: Problem, ids: Int[np.ndarray, "max_text"], new_words: Sequence[str] = ()
+        cls,
+        problem: Problem,
+        ids: Int[np.ndarray, "max_text"],
+        new_words: Sequence[str] = (),
+        as_tensor: Callable[[np.ndarray], Any] = np.asarray,
     ) -> Reply:
         form = problem.batch.format
         answer = final_answers(form, ids[None], new_words)[0]
         ends = np.flatnonzero(ids == EOS)
         unended = len(ids) if form.rules.has_goal else len(form)
-        text = " ".join(to_words(ids[: ends[0] + 1 if len(ends) else unended], new_words))
-        return cls(problem, text, None if answer < 0 else bool(answer))
+        ids = ids[: ends[0] + 1 if len(ends) else unended]
+        tokens = as_tensor(np.concatenate([problem.batch.grids, ids[None]], axis=1, dtype=np.int64))
+        text = " ".join(to_words(ids, new_words))
+        return cls(problem, text, None if answer < 0 else bool(answer), tokens)
 
     @property
     def correct(self) -> bool:
