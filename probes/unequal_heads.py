@@ -3,6 +3,7 @@
 Grid and prompt rotate together, so every digit gets the same problems.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,10 @@ def add_tables(found: Findings, model: Model, out: Path, twins: si.Twins) -> Non
 
 
 def add_steering(found: Findings, model: Model, twins: si.Twins, fresh: si.Twins) -> None:
-    probes = {"knocked off the digit": si.knock_out, "forced onto the digit": si.force_attention}
+    probes: dict[str, Callable[..., si.PatchResult]] = {
+        "knocked off the digit": si.knock_out,
+        "forced onto the digit": si.force_attention,
+    }
     for name, digits in zip(probes, ((found.trained[0],), found.held_out), strict=True):
         for digit in digits:
             sweep = probes[name](model, twins.with_digit(digit), "candidate")

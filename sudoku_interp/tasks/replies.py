@@ -59,7 +59,7 @@ class Reply:
     text: str
     #: The last yes or no, or None if the reply is malformed.
     answer: bool | None
-    tokens: Any = field(repr=False, compare=False)
+    tokens: Any = field(default=None, repr=False, compare=False)
 
     @classmethod
     def from_ids(
