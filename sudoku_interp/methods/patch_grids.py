@@ -33,7 +33,7 @@ def _tables(
         panels.setdefault(title, {}).setdefault(column, {})[site.layer] = value
     tables = {title: pd.DataFrame(columns).sort_index() for title, columns in panels.items()}
     if across == "head":
-        return {title: table[sorted(table, key=int)] for title, table in tables.items()}
+        return {title: table[sorted(table.columns, key=int)] for title, table in tables.items()}
     return tables
 
 
@@ -64,8 +64,8 @@ def plot_grids(
     side_by_side = min(len(panels), max(1, int(12 // width)))
     n_rows = -(-len(panels) // side_by_side)
     figure = style.new_figure(1 + side_by_side * width, max(3.2, n_rows * height), ax)
-    for place, (title, table) in enumerate(panels, 1):
-        axes = figure.add_subplot(n_rows, side_by_side, place)
+    grid = [figure.add_subplot(n_rows, side_by_side, place + 1) for place in range(len(panels))]
+    for axes, (title, table) in zip(grid, panels, strict=True):
         labels = list(map(str, table.index)), list(table.columns)
         image = style.heat_map(
             axes, table.to_numpy(), *labels, cmap=style.SIGNED, vmin=-limit, vmax=limit
@@ -74,6 +74,6 @@ def plot_grids(
         axes.set_title(title, size=9, parse_math=False)
         for label in axes.get_xticklabels():
             label.set_parse_math(False)
-    bar = figure.colorbar(image, ax=figure.axes[-len(panels) :])
+    bar = figure.colorbar(image, ax=grid)
     bar.set_label(f"change in {metric}", parse_math=False, size=9)
     return style.whole(figure)

@@ -42,8 +42,8 @@ def _require_one_row_a_model(group: pd.DataFrame) -> None:
             ]
             raise InputError(
                 f"one model has {len(rows)} rows for one point, which differ in "
-                f"{', '.join(differing) or 'job'}. Give one of those as x or by, or fix its value "
-                "as a keyword."
+                f"{', '.join(map(str, differing)) or 'job'}. Give one of those as x or by, or fix "
+                "its value as a keyword."
             )
 
 
