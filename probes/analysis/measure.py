@@ -90,18 +90,15 @@ def _photograph_mechanism(report: Path) -> None:
 
 
 def localise() -> None:
-    """Run the command itself, so that its time includes imports and the report."""
+    """Run the README's command, and the same on `fast-2`, for their reports and pictures."""
     jobs = {
         "default": [],
         "fast-2": ["--recipe", "fast-2"],
     }
-    seconds = {}
     for name, arguments in jobs.items():
         with TemporaryDirectory() as out:
             command = [sys.executable, "-m", "sudoku_interp", "localise", "--device", "cpu"]
-            start = time.perf_counter()
             subprocess.run([*command, *arguments, "--out", out], check=True)
-            seconds[name] = round(time.perf_counter() - start)
             diagnosis = si.Diagnosis.load(out)
             if name == "default":
                 _photograph_mechanism(Path(out) / "report.html")
@@ -112,7 +109,6 @@ def localise() -> None:
             )
         (RESULTS / "localise").mkdir(exist_ok=True)
         (RESULTS / "localise" / f"{name}.json").write_text(flat_json(diagnosis.report) + "\n")
-    write("localise/seconds.json", {**hardware(), "seconds": seconds})
 
 
 if __name__ == "__main__":
