@@ -104,7 +104,6 @@ def test_a_training_loss_stays_on_the_device(condition, base):
 
 
 @pytest.mark.slow
-@pytest.mark.one_graph
 @pytest.mark.parametrize(
     ("base", "readings"), [("paper", False), ("fast-2", False), ("fast-2", True)]
 )
@@ -133,7 +132,6 @@ def compiled_with(monkeypatch, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.one_graph
 def test_the_traced_loss_trains_as_the_eager_one_does(monkeypatch):
     torch.compiler.reset()
     compiled_with(monkeypatch, "aot_eager")
