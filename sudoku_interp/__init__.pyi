@@ -3,6 +3,8 @@
 from .circuits.edge_result import EdgeResult as EdgeResult
 from .circuits.edges import run_edges as run_edges
 from .circuits.edges import trace_edges as trace_edges
+from .circuits.interchange import interchange as interchange
+from .circuits.interchange_result import InterchangeResult as InterchangeResult
 from .circuits.node_result import CircuitResult as CircuitResult
 from .circuits.nodes import trace_circuit as trace_circuit
 from .circuits.path_result import PathResult as PathResult
@@ -82,6 +84,7 @@ from .sweeps.run import SweepResult as SweepResult
 from .sweeps.run import sweep as sweep
 from .tasks.audit import audit_shortcuts as audit_shortcuts
 from .tasks.batch import Problems as Problems
+from .tasks.causal_model import CausalModel as CausalModel
 from .tasks.conditions import CONDITIONS as CONDITIONS
 from .tasks.conditions import Condition as Condition
 from .tasks.counterfactuals import Counterfactuals as Counterfactuals

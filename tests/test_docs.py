@@ -29,7 +29,7 @@ MOST = {"steps": 2, "epochs": 1, "refine": 2, "random": 1, "n": 4, "keep": 0.01}
 SHORT_LISTS = {"sites": [si.Site("z", 0, "readout", 1)], "sizes": [2, 20]}
 #: It also gets only a few problems and sites, unless it would refuse so few.
 FEW = 3
-NEED_MANY = ("compare_models", "linear_probe", "repair")
+NEED_MANY = ("compare_models", "interchange", "linear_probe", "repair")
 
 
 def shrunk(name, value):

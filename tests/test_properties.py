@@ -112,6 +112,9 @@ METHODS = {
     "mean-ablated edges": partial(edge_curve, ranking="gradients", ablation="mean"),
     "run_edges": lambda m, d: si.run_edges(m, d.twins, ["embed -> L2H1 K", "L2H1 -> logits"]),
     "find_subspace": lambda m, d: si.find_subspace(m, STREAM, d.train, {"new": d.test}, epochs=2),
+    "interchange": lambda m, d: si.interchange(
+        m, si.CausalModel.built_in(), {"row": [HEAD, STREAM]}, d.others, 8
+    ),
     "train_features": features,
     "top_examples": lambda m, d: si.top_examples(m, d.twins, si.Site("pre", 1, "cells", neuron=3)),
     "map_models": lambda m, d: si.map_models([m], lambda each: si.run(each, d.twins), control=True),

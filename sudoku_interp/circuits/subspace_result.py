@@ -28,7 +28,7 @@ class SubspaceResult(Result):
     #: Orthonormal rows that span the subspace.
     basis: Float[np.ndarray, "rank width"]
     #: The values that the training donors had, and their mean coordinates at the last token.
-    values: list[int]
+    values: list[Any]
     centres: Float[np.ndarray, "value rank"]
     steered_role: str
     #: The mean training loss in each epoch.
@@ -46,12 +46,13 @@ class SubspaceResult(Result):
         """The subspace as a site, for `patch`, `activations` or any intervention."""
         return Site(**self.searched, subspace=self.basis)
 
-    def steer(self, value: int) -> Replace:
+    def steer(self, value: Any) -> Replace:
         """Return an intervention that gives the variable this value, for `run` or `solve`.
 
         It sets the subspace to its mean in the training donors that had the value. If the site's
         role is "text" or "all", it does so at the read-out alone.
         """
+        value = np.asarray(value).tolist()
         check_choice(f"value of {self.variable}", value, self.values)
         return Replace(
             replace(self.site, role=self.steered_role), self.centres[self.values.index(value)]

@@ -26,6 +26,7 @@ from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.measuring import check_model, measuring
 from sudoku_interp.model.memory import pair_batches
 from sudoku_interp.model.modes import seeded
+from sudoku_interp.sudoku.geometry import Grids
 from sudoku_interp.sudoku.puzzles import require_fresh
 from sudoku_interp.tasks.counterfactuals import Counterfactuals
 
@@ -86,6 +87,11 @@ def _correct(
     return (np.roll(differences, -1, axis=0) < 0) == test.answers
 
 
+def _grids(counterfactuals: Counterfactuals) -> Grids:
+    """Return the grids of both sides, since a subspace is fitted to the donors as well."""
+    return np.concatenate([counterfactuals.pairs.grids, counterfactuals.pairs.donor.grids])
+
+
 def find_subspace(
     model: HookedSudokuTransformer,
     site: Site,
@@ -115,9 +121,11 @@ def find_subspace(
         check_type("each set of pairs", each, Counterfactuals, "See make_counterfactuals.")
         if each.variable != train.variable:
             raise InputError(f"train is about {train.variable!r}, but a test {each.variable!r}.")
+        if each.answers.dtype != bool:
+            raise InputError("a search needs a causal model whose output is a yes or no.")
         each.pairs.check_role(site.role)
     for name, test in tests.items():
-        require_fresh(train.pairs.grids, test.pairs.grids, ("train", f"the test {name!r}"))
+        require_fresh(_grids(train), _grids(test), ("train", f"the test {name!r}"))
     width = vector_width(model, site, "a subspace lies")
     check_float("the learning rate", learning_rate, 0)
     rank = check_int("rank", rank, 1, width)
@@ -134,13 +142,14 @@ def find_subspace(
         more = [_correct(untrained, test, own)[:1] for test in tests.values()]
         correct = [np.concatenate(both) for both in zip(correct, more, strict=True)]
         patches.append("random weights")
-    values = np.unique(train.values).tolist()
+    values, value_of = np.unique(train.values, axis=0, return_inverse=True)
+    centres = np.stack([donors[value_of == index].mean(axis=0) for index in range(len(values))])
     return SubspaceResult(
         variable=train.variable,
         searched=site.fields(),
         basis=basis,
-        values=values,
-        centres=np.stack([donors[train.values == v].mean(axis=0) for v in values]) @ basis.T,
+        values=values.tolist(),
+        centres=centres @ basis.T,
         steered_role="readout" if site.role in ("text", "all") else site.role,
         losses=losses,
         tests=list(map(str, tests)),

@@ -133,3 +133,26 @@ def test_bad_arguments_are_refused(model):
 def test_too_many_counterfactuals_are_refused_before_any_is_drawn():
     with pytest.raises(si.InputError, match="the limit is 50,000,000"):
         si.make_counterfactuals("candidate", HIDDEN, 50_000_001)
+
+
+def test_a_search_finds_a_variable_of_one_s_own_where_it_is_planted(tmp_path):
+    built_in = si.CausalModel.built_in().variables
+    rules = si.CausalModel(
+        wanted=lambda problems: np.eye(6, dtype=bool)[problems.digits - 1],
+        **built_in | {"candidate": lambda wanted: wanted.argmax(axis=1) + 1},
+    ).where(lambda problems: problems.empty[:, 0])
+    train, test = (si.make_counterfactuals("wanted", p, 64, rules=rules) for p in (HIDDEN, FRESH))
+    model, site = si.planted_model(None, device="cpu"), si.Site("z", 0, "readout", 0)
+    options = {"rank": model.cfg.d_head, "epochs": 1, "random_weights": False}
+    si.find_subspace(model, site, train, {"new": test}, **options).save(tmp_path / "found")
+    found = si.Result.load(tmp_path / "found")
+    assert found.correct[0].all()
+    some = FRESH[FRESH.empty[:, 0]][:16]
+    says_yes = si.run(model, some, [found.steer(np.arange(1, 7) == 4)]) < 0
+    assert (says_yes == replace(some, digits=np.full(16, 4)).line_answers[:, 0]).all()
+
+
+def test_a_test_may_not_have_the_donors_that_were_fitted(model):
+    train, test = (si.make_counterfactuals("row", p, 16, donors=NAKED) for p in (HIDDEN, FRESH))
+    with pytest.raises(si.InputError, match="would flatter the result"):
+        si.find_subspace(model, si.Site("resid_pre", 1, "readout"), train, {"new": test})

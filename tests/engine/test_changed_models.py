@@ -92,6 +92,11 @@ METHODS = {
             m, STREAM, SWAPS, {"new": NEW_SWAPS}, epochs=1, random_weights=False
         ).losses
     ),
+    "interchange": lambda m, t: (
+        si.interchange(
+            m, si.CausalModel.built_in(), {"row": STREAM}, si.hidden_singles(200), 8
+        ).patched
+    ),
     "train_features": features,
     "top_examples": lambda m, t: si.top_examples(m, t, NEURON).to_frame()["activation"][:4],
     "map_models": lambda m, t: si.map_models([m], lambda m: si.run(m, t.free)).columns["value"],

@@ -48,6 +48,7 @@ def features_of_all_tokens(model):
     "method",
     [
         lambda m: si.attention_patterns(m, PROBLEMS),
+        lambda m: si.interchange(m, si.CausalModel.built_in(), {"row": STREAM}, PROBLEMS, 64),
         lambda m: si.logit_attribution(m, PROBLEMS),
         lambda m: si.split_attention(m, PROBLEMS),
         lambda m: si.run(m, PROBLEMS, [si.Mean(si.Site("pattern", 1))]),

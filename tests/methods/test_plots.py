@@ -51,6 +51,9 @@ DRAWN = {
         m, TWINS, FRESH, ranking="gradients", steps=1, by_role=True, sizes=[3]
     ),
     "SubspaceResult": subspace,
+    "InterchangeResult": lambda m: si.interchange(
+        m, si.CausalModel.built_in(), {"row": NEURON}, si.hidden_singles(200), 8
+    ),
     "Features": features,
     "ExampleResult": lambda m: si.top_examples(m, TWINS, NEURON, 2),
     "ModelsResult": lambda m: si.map_models([m], lambda each: 1.0),
