@@ -39,10 +39,10 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 bench-quick: $(VENV)/.bench
-	$(BIN)/python benchmarks/run.py --quick
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/run.py --quick
 
 bench: $(VENV)/.bench
-	$(BIN)/python benchmarks/run.py --out probes/results/benchmarks.json
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/run.py --out probes/results/benchmarks.json
 
 gpu-wheels: $(READY)
 	rm -rf out/wheels

@@ -52,13 +52,14 @@ def timed(call: Callable[[], Any], device: torch.device, repeats: int = 1) -> Ti
     watcher.start()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
-    times = []
+    # Processor time leaves out the waits that other jobs cause.
+    clock, times = time.perf_counter if on_gpu else time.process_time, []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = clock()
         value = call()
         if on_gpu:
             torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     stop.set()
     watcher.join()
     peak = torch.cuda.max_memory_allocated(device) if on_gpu else max(levels)
@@ -76,6 +77,9 @@ class WeightProducts(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
             self.flops += 2 * args[-2].numel() * args[-1].shape[1]
+        elif func is torch.ops.aten.convolution.default:
+            # A CPU takes a large product as a transposed convolution of one pixel.
+            self.flops += 2 * args[0].numel() * args[1].shape[1]
         return func(*args, **(kwargs or {}))
 
 
