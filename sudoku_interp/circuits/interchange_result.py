@@ -18,10 +18,10 @@ from sudoku_interp.plotting import style
 EachPair = Int[np.ndarray, "variable n"]
 #: The column of each control, with its label, marker and colour in the plot.
 _CONTROLS = {
-    "no_patch": ("no patch", "|", style.INK),
     "donor_answer": ("the donor's answer", "D", style.WRONG),
     "other_donor": ("another donor", "o", style.HELD_OUT),
     "random_sites": ("random sites", "s", style.GOAL),
+    "no_patch": ("no patch", "|", style.INK),
 }
 
 

@@ -42,6 +42,22 @@ class Counterfactuals:
     def __len__(self) -> int:
         return len(self.pairs)
 
+    def decisive(self, rules: CausalModel) -> Self:
+        """Return the pairs whose new answer is neither the recipient's own nor the donor's.
+
+        `rules` are those that made the pairs. Rank sites on these, since on the others a site that
+        only carries the donor's answer looks as if it carried the variable.
+        """
+        check_type("rules", rules, CausalModel)
+        donors = rules.values(self.pairs.donor, self.pairs.donor_line)[rules.output]
+        if not (some := (self.answers != self.own_answers) & (self.answers != donors)).any():
+            raise InputError(
+                f"no pair is decisive, since {self.variable!r} gives the donor's own answer "
+                "wherever it changes one."
+            )
+        parts = self.values[some], self.answers[some], self.own_answers[some]
+        return type(self)(self.variable, self.pairs[some], *parts)
+
     def __repr__(self) -> str:
         return f"<counterfactuals for {self.variable}: {repr(self.pairs)[1:]}"
 

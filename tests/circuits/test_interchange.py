@@ -63,6 +63,16 @@ def test_a_site_that_copies_the_donor_s_answer_fails_every_decisive_pair(planted
     assert np.isnan(found["random_sites"])
 
 
+def test_on_decisive_pairs_the_variable_s_head_has_an_effect_and_the_answer_s_has_none(planted):
+    some = si.make_counterfactuals("candidate", PROBLEMS, 32).decisive(RULES)
+    assert len(some) == 8
+    effect = si.patch(planted, some.pairs, [DIGIT_HEAD, FINDER]).effect[0]
+    assert (effect[0] * np.where(some.answers, -1, 1) > 5).all()
+    assert np.abs(effect[1]).max() < 0.5
+    with pytest.raises(si.InputError, match="no pair is decisive"):
+        si.make_counterfactuals("blocked", PROBLEMS, 32).decisive(RULES)
+
+
 def test_each_output_is_that_of_patching_its_own_pair():
     model, site = tiny_model(), si.Site("resid_pre", 1, "text")
     naked = si.hidden_singles(200, seed=2).as_naked_singles()
