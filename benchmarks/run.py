@@ -1,4 +1,4 @@
-"""Run us and each peer on the same weights, inputs and threads. Pause other jobs first."""
+"""Run us and each peer on the same weights, inputs and threads."""
 
 import argparse
 import json
