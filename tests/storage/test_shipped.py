@@ -127,8 +127,9 @@ def test_the_stored_scores_are_those_of_the_stored_weights(shipped):
 
 
 @pytest.mark.slow
-@some_models
+@on([model for model in SAMPLE if model.provenance.condition.stepwise])
 def test_trained_digits_of_the_solo_puzzles(shipped):
+    """A model that answers directly has learned only the shortcuts, so it is left out."""
     puzzles = si.read_grids(outside_data("solo") / "puzzles.tsv")
     scores = si.evaluate(HookedSudokuTransformer.from_pretrained(shipped.path), puzzles).scores
     assert (
