@@ -20,6 +20,9 @@ TESTS = (
     "methods/test_plots.py",
     "report/test_narrator.py",
 )
+#: Each pydantic runs only with its own core, and each Numba with its own LLVM and some NumPys.
+#: pip picks those if it may add dependencies.
+PAIRED = ("pydantic=", "numba=", "numpy=")
 
 
 def main() -> None:
@@ -27,13 +30,12 @@ def main() -> None:
     lowest = [re.sub(r">=([^,]+).*", r"==\1", each) for each in declared]
     with TemporaryDirectory() as folder:
         install = ["pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", folder]
-        wanted = [each for each in lowest if not each.startswith(("torch=", "pydantic="))]
+        wanted = [each for each in lowest if not each.startswith(("torch=", *PAIRED))]
         # The oldest pandas needs these two, and the newest does not.
         subprocess.run([sys.executable, "-m", *install, *wanted, "pytz", "tzdata"], check=True)
-        # Each pydantic runs only with its own core, which pip picks if it may add dependencies.
-        pydantic = [each for each in lowest if each.startswith("pydantic=")]
+        paired = [each for each in lowest if each.startswith(PAIRED)]
         with_dependencies = [word for word in install if word != "--no-deps"]
-        subprocess.run([sys.executable, "-m", *with_dependencies, *pydantic], check=True)
+        subprocess.run([sys.executable, "-m", *with_dependencies, *paired], check=True)
         tests = ["pytest", "-q", "-m", "not slow", *(ROOT / "tests" / name for name in TESTS)]
         env = {**os.environ, "PYTHONPATH": folder}
         sys.exit(subprocess.run([sys.executable, "-m", *tests], env=env).returncode)
