@@ -8,7 +8,14 @@ import pytest
 import torch
 from hypothesis import settings
 
-from sudoku_interp import CONDITIONS, RECIPES, Grid, HookedSudokuTransformer, SudokuConfig
+from sudoku_interp import (
+    CONDITIONS,
+    RECIPES,
+    Grid,
+    HookedSudokuTransformer,
+    SudokuConfig,
+    planted_model,
+)
 from sudoku_interp.model.positions import SCHEMES
 from sudoku_interp.tasks.formats import TASKS
 from sudoku_interp.tasks.splits import SPLITS
@@ -75,6 +82,11 @@ def tiny_recipe(base="fast-1", **changes):
 @pytest.fixture
 def model():
     return tiny_model()
+
+
+@pytest.fixture(scope="module")
+def faulty():
+    return planted_model(device="cpu")
 
 
 @pytest.fixture(scope="session")

@@ -21,13 +21,13 @@ from sudoku_interp.engine.reuse import once
 from sudoku_interp.engine.runner import Run, as_numpy, in_runs
 from sudoku_interp.engine.sites import hook_name
 from sudoku_interp.errors import InputError, check_int, check_type, listed
+from sudoku_interp.methods.attention_widget import Widget, attention_widget
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.measuring import check_model
 from sudoku_interp.model.record import held_out_digits
 from sudoku_interp.plotting import style
 from sudoku_interp.plotting.board import add_legend, draw_board
-from sudoku_interp.plotting.widgets import Widget, attention_widget
 from sudoku_interp.sudoku.geometry import (
     BOX_COLUMNS,
     BOX_ROWS,

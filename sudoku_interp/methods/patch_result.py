@@ -143,7 +143,7 @@ class PatchResult(Result):
         if across is None:
             return plot_patching(self, kinds, ax)
         check_choice("value of across:", across, ("head", "token"))
-        if max(map(len, self.sites)) > 1 or len({a[0] for a in self.actions or ()}) > 1:
+        if max(map(len, self.sites)) > 1 or _mixes_actions(self):
             raise InputError("a grid needs one site in each patch, and the same action at each.")
         sites = [group[0] for group in self.groups]
         shown = np.flatnonzero(np.isin([site.kind for site in sites], _kinds_shown(sites, kinds)))
@@ -151,8 +151,8 @@ class PatchResult(Result):
         for index, direction in enumerate(self.directions):
             effects[direction] = self.effect[index, shown].mean(axis=-1)
             if self.leakage is not None:
-                leakage = self.leakage[index, shown].mean(axis=-1)
-                effects[f"{direction}, leakage aside"] = effects[direction] - leakage
+                aside = less_leakage(self, index)[shown]
+                effects[f"{direction}, leakage aside"] = aside.mean(axis=-1)
         return plot_grids([sites[index] for index in shown], effects, across, self.metric, ax)
 
 
@@ -164,10 +164,14 @@ def _kinds_shown(sites: list[Site], kinds: tuple[str, ...] | None) -> tuple[str,
     return kinds
 
 
-def less_leakage(result: PatchResult) -> Float[np.ndarray, "patch n"]:
-    """Return the first direction's effects on twins, without the part that copies the answer."""
+def _mixes_actions(result: PatchResult) -> bool:
+    return len({actions[0] for actions in result.actions or ()}) > 1
+
+
+def less_leakage(result: PatchResult, direction: int = 0) -> Float[np.ndarray, "patch n"]:
+    """Return one direction's effects on twins, without the part that copies the answer."""
     assert result.leakage is not None
-    return result.effect[0] - result.leakage[0]
+    return result.effect[direction] - result.leakage[direction]
 
 
 def plot_patching(
@@ -177,7 +181,7 @@ def plot_patching(
     sites = [group[0] for group in result.groups]
     cells = {(_PANELS.get(site.kind, site.kind), site.unit, site.role) for site in sites}
     # A heat map has one cell for each site, and cannot say what was done there.
-    if len(cells) < sum(map(len, result.sites)) or len({a[0] for a in result.actions or ()}) > 1:
+    if len(cells) < sum(map(len, result.sites)) or _mixes_actions(result):
         return _bars(result, ax)
     kinds = _kinds_shown(sites, kinds)
     panels: dict[str, list[int]] = {}
@@ -191,9 +195,7 @@ def plot_patching(
         gap = result.gap[index].mean()
         rows.append((f"{direction}\n(gap {gap:+.1f})", effect))
         if result.leakage is not None and gap > 0:
-            rows.append(
-                (f"{direction},\nleakage aside", effect - result.leakage[index].mean(axis=-1))
-            )
+            rows.append((f"{direction},\nleakage aside", less_leakage(result, index).mean(axis=-1)))
     # The gap sets the scale, so that a sweep which finds nothing looks like nothing.
     limit = max(np.abs(result.gap.mean(axis=-1)).max(), 1.0 if result.leakage is not None else 1e-6)
     limit = (

@@ -14,11 +14,6 @@ FAILING = TWINS.with_digit(HELD_OUT)
 
 
 @pytest.fixture(scope="module")
-def faulty():
-    return si.planted_model(device="cpu")
-
-
-@pytest.fixture(scope="module")
 def sound():
     return si.planted_model(None, device="cpu")
 

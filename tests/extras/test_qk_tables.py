@@ -15,11 +15,6 @@ TWINS, FRESH = (si.make_twins(8, line=None, seed=seed) for seed in (1, 2))
 every_architecture = pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
 
 
-@pytest.fixture(scope="module")
-def faulty():
-    return si.planted_model(device="cpu")
-
-
 @every_architecture
 def test_the_split_sums_to_the_log_odds_and_to_the_value(norm, positions):
     model, problem = tiny_model(norm, positions), TWINS.blocked[0]

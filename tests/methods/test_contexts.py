@@ -12,11 +12,6 @@ TWINS, FRESH = (si.make_twins(8, line=None, seed=seed) for seed in (1, 2))
 every_architecture = pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
 
 
-@pytest.fixture(scope="module")
-def faulty():
-    return si.planted_model(device="cpu")
-
-
 @every_architecture
 def test_the_corners_of_the_contexts_are_the_known_formats(norm, positions):
     model, twins = tiny_model(norm, positions), TWINS.with_digit(2)

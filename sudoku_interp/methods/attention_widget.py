@@ -1,17 +1,15 @@
 """circuitsvis views that work offline."""
 
-import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
 from circuitsvis.attention import attention_heads
 from jaxtyping import Float
 
-from sudoku_interp.errors import InputError
 from sudoku_interp.plotting.style import head_labels
+from sudoku_interp.storage.files import PathLike, refuse_overwrite, write_bytes
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,14 +22,11 @@ class Widget:
         """The script draws in the first element with its id, so each showing needs a new one."""
         return re.sub(r"circuits-vis-[0-9a-f-]+", f"circuits-vis-{uuid4().hex}", self.html)
 
-    def save_html(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def save_html(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the view as a page of its own, which needs no network."""
         page = f'<!doctype html>\n<meta charset="utf-8">\n<title>Attention</title>\n{self.html}'
-        try:
-            with Path(path).expanduser().open("w" if overwrite else "x", encoding="utf-8") as file:
-                file.write(page)
-        except FileExistsError:
-            raise InputError(f"{path} exists. Pass overwrite=True to replace it.") from None
+        refuse_overwrite(path, overwrite)
+        write_bytes(path, page.encode())
 
 
 def attention_widget(
