@@ -97,6 +97,8 @@ def test_the_reference_is_up_to_date():
     page = runpy.run_path(str(ROOT / "docs/reference.py"))["page"]()
     assert page == (ROOT / "docs/reference.md").read_text("utf-8"), "run make reference"
     assert not [name for name in si.__all__ if f"\n{name}(" in page], "these lack a docstring"
+    listed = re.findall(r"(?m)^### `(\w+)`", page)
+    assert sorted(listed) == sorted(si.__all__), "give each name one section in docs/reference.py"
 
 
 def test_every_link_in_the_docs_leads_somewhere():

@@ -121,6 +121,12 @@ def trace_edges(
     edges between heads by exact path patching, and "nodes" ranks by subnetwork probing. `refine`
     reorders that many of the best edges by removing them exactly. Each size is compared with
     `random` random circuits.
+
+    Every receiver gets its own residual stream, with the norms computed afresh, so a circuit's
+    output is exact under post-norm too. A mean is taken at each position, over both twins or over
+    the recipients of pairs. Mean and zero ablation also remove what the twins have in common, so
+    they need more edges than a donor does. A head that attends at 0% or 100% has almost no
+    gradient, so one step can miss it; `refine=40` finds such an edge among the best 40.
     """
     known, new = (_subjects(model, each, contrast, ablation) for each in (twins, fresh))
     require_fresh(known.pairs.grids, new.pairs.grids, ("twins", "fresh"))

@@ -57,6 +57,18 @@ class InterchangeResult(Result):
         `no_patch`, `donor_answer`, `other_donor` and `random_sites` are what those would score.
         `agreement` is how often the network and the causal model agree with no patch. `by` has one
         label for each problem, and groups the pairs by their recipient's; a group is not balanced.
+
+        The interval is over the recipients' or the donors' puzzles, whichever is wider. Each
+        control exposes one way to score well without holding the variable:
+
+        - `no_patch` leaves the recipient as it is, and scores near 50%.
+        - `donor_answer` is the network's answer on the donor. It exposes late sites that carry the
+          answer itself, and is near 50% unless the variable decides the answer.
+        - `other_donor` patches the same sites from another pair's donor. It exposes a patch that
+          only does damage, and an answer that the recipient alone gives away.
+        - `random_sites` is the mean of three draws of other heads, neurons, features or subspaces
+          in the same layers and roles. A whole stream or MLP stays in each draw, so with only those
+          it is NaN.
         """
         labels = np.zeros(len(self.puzzles)) if by is None else np.asarray(by)
         if labels.shape != self.puzzles.shape:

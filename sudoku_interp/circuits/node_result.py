@@ -78,7 +78,13 @@ class CircuitResult(Result):
         return [edge["from"] for edge in sorted(own, key=lambda edge: -edge["effect"])]
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each component. `needed` is the share that the circuit loses without it."""
+        """A row for each component. `needed` is the share that the circuit loses without it.
+
+        `digit`, `row`, `column` and `blocker` are the shares that the whole model loses when the
+        component comes from a run that differs in that one thing. `reads` names the roles whose
+        values matter to a head, among the four that it attends to most. `job` puts those figures
+        into words, counting shares from 5%.
+        """
         each = range(len(self.components))
         lost = statistics.share_interval(self.alone - self.without_each, self.whole, self.puzzles)
         return pd.DataFrame(

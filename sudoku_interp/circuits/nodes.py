@@ -82,7 +82,14 @@ def trace_circuit(
 ) -> CircuitResult:
     """Return a circuit that keeps a share of the twin difference on `twins`, measured on `fresh`.
 
-    A component is one head or MLP at one role. Every other one is resample-ablated.
+    This is subnetwork probing. A component is one head or MLP at one role. Outside the circuit,
+    each takes its output from another puzzle at a random rotation, the same one for both twins.
+    Embeddings are never replaced.
+
+    Each component learns its odds of being kept, over `steps` updates of noisy gates with a
+    sparsity penalty. The best are taken until they keep the share `keep`, and any that is not
+    needed is then dropped. Faithfulness is measured on `fresh`, so it can fall short of `keep`. The
+    control is 20 random circuits. Another seed can find another circuit that does as well.
     """
     check_model(model)
     check_float("keep", keep, 0, 1)

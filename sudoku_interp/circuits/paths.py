@@ -185,6 +185,9 @@ def patch_paths(
 
     A sender is a "z" site, and a receiver a "q", "k" or "v". Nothing else sees the change until the
     receiver passes it on. By default every head sends and receives, at all tokens.
+
+    The receiver reads the stream with that one output changed and all others held. The norms
+    between are computed afresh, so the effect is exact under both pre-norm and post-norm.
     """
     return _sweep(model, pairs, (senders, receivers), metric, all_lines, None)
 
@@ -202,6 +205,9 @@ def attribute_paths(
     """Return an estimate of `patch_paths` for all paths at once, from `steps` backward passes.
 
     One step is plain attribution patching. More integrate the gradient toward the donor's input.
+
+    One step is the default because a single path moves the run only a little from the recipient's,
+    which is where that step takes its gradient. Use the estimate to shortlist paths.
     """
     return _sweep(
         model, pairs, (senders, receivers), metric, all_lines, check_int("steps", steps, 1)

@@ -111,6 +111,9 @@ def find_subspace(
     "text" does, the same subspace is swapped at each. Adam trains TransformerLens's
     `LearnedSubspace`. The controls are a random subspace of the same rank, the whole site, no
     patch, and the same search in a model with random weights, which doubles the time.
+
+    The output of the causal model must be a yes or no. Later layers can read a variable from
+    several tokens, so a role such as "text" often scores far better than the read-out alone.
     """
     check_model(model)
     check_type("site", site, Site)

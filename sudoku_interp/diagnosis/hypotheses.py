@@ -44,6 +44,7 @@ class HypothesisResult(Result):
 
     @property
     def supported(self) -> list[str]:
+        """The hypotheses whose whole interval lies above half."""
         return [row["hypothesis"] for row in self.rows if row["verdict"] == "supported"]
 
     def to_frame(self) -> pd.DataFrame:
@@ -102,6 +103,19 @@ def weigh_hypotheses(
     """Return the evidence for addressing, transport, matching and context, for one digit.
 
     Heads and layers are chosen on `twins`, and measured on `fresh`. Several hypotheses may hold.
+
+    Each gets a share of the failure:
+
+    - Addressing is the gap regained when heads, up to the best layer, give the digit's token the
+      odds that they give it in a Naked Single. Both twins get the same shift.
+    - Transport is the gap regained from the Naked Single's values at that token.
+    - Matching starts from what the Naked Single loses when its best heads cannot see the blocker.
+      It is the part of that which trained Hidden Singles do not lose.
+    - Context is the gap regained by masking the task's words.
+
+    A hypothesis is "supported" if its interval lies above half, "refuted" as the main cause if it
+    lies below, and otherwise "unclear". With no clear gap it is "untested". Causes that act only
+    together get low shares each.
     """
     twins, fresh = (check_twins(each)[each.order].with_digit(digit) for each in (twins, fresh))
     require_fresh(twins.blocked.grids, fresh.blocked.grids, ("twins", "fresh"))

@@ -60,7 +60,11 @@ class MatchResult(Result):
 
 
 def match_digits(model: HookedSudokuTransformer, twins: Twins) -> MatchResult:
-    """Return every head's 6 x 6 table of queries and keys, over the blocked twins' rotations."""
+    """Return every head's 6 x 6 table of queries and keys, over the blocked twins' rotations.
+
+    Each entry scores the read-out's query at one rotation against the blocker's key at another, so
+    a head that searches for the candidate has a diagonal.
+    """
     check_model(model)
     require_unchanged(model, "match_digits", hooks_allowed=True)
     layers = range(model.cfg.n_layers)

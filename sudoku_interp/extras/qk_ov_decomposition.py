@@ -95,7 +95,13 @@ def split_attention(
     role: str | None = None,
     line: Line | None = None,
 ) -> SplitResult:
-    """Return why each head attends from `role` (the read-out) to one token, and what it fetches."""
+    """Return why each head attends from `role` (the read-out) to one token, and what it fetches.
+
+    The log odds of attending to the token are split into 3 x 3 terms: the token, position and
+    context parts of the query, against those of the key. Context is all that earlier layers and
+    biases add. Each term is measured against the other tokens, weighted by attention. The result's
+    `written` splits the OV circuit in the same way.
+    """
     check_model(model)
     require_unchanged(model, "split_attention", hooks_allowed=True)
     pairs = Subjects.of(problems, line).pairs

@@ -65,6 +65,10 @@ def patch(
 
     Of twins, each is patched from the other, and the metric is the twin difference. A full swap
     turns its sign, so an ablation that only erases it recovers half of the gap.
+
+    Tokens with no counterpart in the donor are listed in the result's `notes`, and patching one is
+    an error. A pattern patch copies the donor's attention on shared tokens, gives none to the rest,
+    and rescales it to sum to 1. A patch of scores leaves the rest as they are.
     """
     if not isinstance(pairs, Twins):
         check_type("pairs", pairs, Pairs, "Pairs(donor, recipient) makes them, or give twins.")

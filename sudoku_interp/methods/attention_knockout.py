@@ -133,6 +133,9 @@ def knock_out(
 
     Of pairs, the recipients are run, and `recovery` is the share of their own metric that is lost.
     On minimal pairs that is the lead of a recipient's next token over its donor's.
+
+    A cell has the same role in both twins, so hiding it never gives the answer away. A token that
+    would see nothing is left alone.
     """
     return _sweep(model, twins, to, heads, None, metric)
 

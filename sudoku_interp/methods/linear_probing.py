@@ -150,6 +150,10 @@ def linear_probe(
     The token is the read-out, unless `role` names a word or "queried_cell". Twins are read at their
     own lines, and other problems at the first. "blocked" leaves out filled cells. The tests need
     puzzles of their own.
+
+    The probe is a ridge regression onto one-hot labels, so give it more problems than the model's
+    width. Its control task has labels that are a random function of the queried cell and the
+    candidate. A probe shows what can be read, and not what the model uses.
     """
     check_model(model)
     if not callable(target):

@@ -92,8 +92,9 @@ class PatchResult(Result):
     def to_frame(self, *, by: Any = None) -> pd.DataFrame:
         """A row for each direction and patch, with 95% bootstrap intervals over puzzles.
 
-        `effect` is in the metric's units. `recovery` is `effect` as a share of the gap, and is NaN
-        where the gap is near zero. For twins it splits into `leakage` and `repair`, the rest.
+        `effect` is the metric with the patch minus without. `recovery` is its share of the gap, as
+        a ratio of means. It is NaN if the gap is under one logit, or if the gap's interval holds
+        zero. For twins it splits into `leakage` and `repair`, the rest.
         """
         if by is not None:
             return by_group(self, by)
@@ -139,6 +140,8 @@ class PatchResult(Result):
         """A heat map of layers and heads by role, for each direction and kind of site.
 
         `across="head"` draws layers by heads instead, and `across="token"` layers by roles.
+
+        The default map shows the 15 heads and MLPs with the largest effects, and the table has all.
         """
         if across is None:
             return plot_patching(self, kinds, ax)

@@ -31,7 +31,26 @@ MOST_WEIGHTS = 500_000_000
 
 @checked(frozen=False, repr=False)
 class SudokuConfig(TransformerLensConfig):
-    """The defaults are the `fast-1` recipe's. `d_head` defaults to `d_model // n_heads`."""
+    """The defaults are the `fast-1` recipe's. `d_head` defaults to `d_model // n_heads`.
+
+    A setting of TransformerLens that this model would ignore, such as `attn_only=True`, is refused.
+    With `grid_sees_prompt`, the cells attend to the prompt up to its digit, and patching takes
+    plain passes. With `own_digits`, a candidate has its own embedding, `embed.W_candidate`, though
+    token ids are unchanged. `positions` is a registered scheme or one of these:
+
+    - "sinusoidal" counts from `<SOS>`.
+    - "alibi" is a bias between words, with the usual slopes times `alibi_scale`.
+    - "alibi-whole" is the same bias over the whole sequence, with the cells as its first tokens.
+    - "srl" gives the sinusoids of 40 sorted labels out of 100. Training draws them for each text.
+      In eval mode the puzzle and `srl_seed` decide the draw, so twins and rotations share it. A
+      donor takes its recipient's labels.
+    - "srl-learned" has learned embeddings for the labels, and a text draws as many as it has words.
+      So `model(tokens)` needs whole texts, or `position_ids`. A reply is written with the labels of
+      the right text. To run a reply of another length, with `words` words, pass
+      `position_ids=model.drawn_ids(reply.tokens, len(problem.roles))[:, :words]`.
+    - "rotary" rotates the words' queries and keys by their position. The cells are not rotated.
+    - "none" gives words no position, beyond what the causal mask gives away.
+    """
 
     d_model: Count = 128
     d_head: int = -1

@@ -40,7 +40,46 @@ class WhileWriting(Protocol):
 
 
 class HookedSudokuTransformer(RecordedNetwork):
-    """The transformer of Nam et al. (2022), with a TransformerLens hook on every activation."""
+    """The transformer of Nam et al. (2022), with a TransformerLens hook on every activation.
+
+    It is a `HookedRootModule` with the usual weight names and shapes, and the `get_act_patch_*`
+    functions of `transformer_lens.patching` run on it unchanged. `W_Q`, `W_K`, `W_V`, `W_O`,
+    `W_in`, `W_out`, `QK` and `OV` are stacked over layers. They and `W_pos` are read-only, so edit
+    a block's own weight to change the model. `stop_at_layer` and `return_type="loss"` work as
+    usual, and `run_with_cache(incl_bwd=True)` needs that loss. Use `solve` in place of `generate`,
+    and `attention_patterns` in place of `detect_head`.
+
+    These are the hooks, with their shapes after the batch:
+
+    - `hook_embed` and `hook_pos_embed` are [pos, d_model], and sum to the first `hook_resid_pre`.
+      The second is zero on cells.
+    - `hook_grid_embed` and `hook_digit_embed` are [36, d_model], `hook_row_embed` and
+      `hook_column_embed` are half as wide, and `hook_text_embed` is [text, d_model]. `pos_slice`
+      leaves these five whole.
+    - In `blocks.L`, `hook_resid_pre`, `hook_resid_mid`, `hook_resid_post`, `hook_attn_out` and
+      `hook_mlp_out` are [pos, d_model].
+    - In `blocks.L.attn`, `hook_q`, `hook_k`, `hook_v` and `hook_z` are [pos, head, d_head], and
+      `hook_attn_scores` and `hook_pattern` are [head, query, key].
+    - In `blocks.L.mlp`, `hook_pre` and `hook_post` are [pos, d_mlp].
+    - In `blocks.L.ln1`, `blocks.L.ln2` and `ln_final`, `hook_scale` is [pos, 1] and
+      `hook_normalized` is [pos, d_model].
+    - After `set_use_attn_result(True)`, `blocks.L.attn.hook_result` is [pos, head, d_model].
+    - After `set_use_split_qkv_input(True)`, so are `hook_q_input`, `hook_k_input` and
+      `hook_v_input`, in `blocks.L` and in its `attn`.
+    - After `set_use_hook_mlp_in(True)`, `blocks.L.hook_mlp_in` is [pos, d_model].
+
+    Under post-norm, `hook_resid_mid` and `hook_resid_post` come after a norm. The cache's
+    `decompose_resid`, `get_full_resid_decomposition`, `stack_head_results`, `stack_neuron_results`
+    and `logit_attrs` stay exact. They carry each component through the later norms at their cached
+    scales, and the norms' shifts are a component (`norm_bias`, or part of `bias`). The attributions
+    sum to the logit difference less that of `b_U`. `logit_attrs` refuses a stack that has not
+    passed the later norms, such as a raw `cache["mlp_out", 2]`, and a final norm whose shift is not
+    folded.
+
+    `accumulated_bias` refuses post-norm, where it depends on the input. So do TransformerLens's
+    `get_act_patch_direct_path`, `get_act_patch_direct_path_all_sources` and edge attribution, which
+    would add a head's output to a later input as if no norm lay between.
+    """
 
     @classmethod
     @torch.inference_mode(False)
@@ -99,9 +138,21 @@ class HookedSudokuTransformer(RecordedNetwork):
     ) -> Self:
         """Copy a model of stock torch modules that was trained under `condition`, in eval mode.
 
-        `plain` has the modules that `to_torch` gives, and `words` lists its words if their order
-        is not ours. `settings` are fields of `SudokuConfig`. A model whose logits we cannot
-        reproduce is refused.
+        `plain` has the modules that `to_torch` gives:
+
+        - `cells` is an `nn.Embedding` of the seven contents of a cell, with 0 for an empty one.
+        - `rows` and `columns` are two of half the width, put side by side and added to `cells`.
+        - `words` is an `nn.Embedding` of the words. If their order is not ours, pass `words=`.
+        - `encoder` is an `nn.TransformerEncoder` with ReLU.
+        - `decoder` is an `nn.Linear` with an output for each word. Seven outputs for the cells may
+          come first.
+
+        Its `forward` takes the 36 cells and then each word's index plus 7. With sorted labels it
+        takes those second, and keeps any learned ones as `positions`.
+
+        Weights do not say how a model masks or places its tokens, so both models are run, and the
+        copy is refused if their logits differ by 0.01. The `paper` recipe's settings are assumed.
+        Pass any other field of `SudokuConfig` as a keyword, such as `positions="alibi"`.
         """
         condition, target = get_condition(condition), resolve_device(device)
         with seeded(0):
@@ -114,6 +165,8 @@ class HookedSudokuTransformer(RecordedNetwork):
 
         `plain(tokens)` gives the logits, and `torch.save(plain, path)` writes a file that loads
         without this package. With sorted labels, call `plain(tokens, position_ids)`.
+
+        It refuses what torch's encoder cannot express, such as rotary positions.
         """
         return stock_torch.export(self)
 

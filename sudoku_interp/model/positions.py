@@ -40,6 +40,7 @@ class Positions(nn.Module):
         return None
 
     def embed(self, ids: Int[Tensor, "#batch text"]) -> Float[Tensor, "#batch text d_model"]:
+        """Return what to add to each word's embedding."""
         return torch.zeros(*ids.shape, self.cfg.d_model, device=ids.device)
 
     def bias(

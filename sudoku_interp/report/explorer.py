@@ -106,6 +106,9 @@ def explore(
     A Hidden Single is shown beside its Naked Single, with a switch that patches the sites in
     `patch` from one into the other. By default that is the head which best restores held-out
     digits on a few twins, if any head does. `patch=()` leaves the switch out.
+
+    The page shows the model's own replies with wrong words flagged. Under a patch, a reply's fixed
+    words are supplied. It needs no kernel or network, and its menus work by keyboard.
     """
     named, one = _named(models), Problems.of(problem)
     if len(one) != 1:

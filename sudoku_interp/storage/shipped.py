@@ -65,6 +65,10 @@ def shipped_snapshots() -> "pd.DataFrame":
     """Return a row for each snapshot that comes with the package, in the order of training.
 
     A row's `condition`, `seed`, `recipe` and `update` are the arguments of `from_pretrained`.
+
+    Ten ship for each of two `digits-unpadded` runs of `fast-2`, in float16. Seeds 5 and 9 were
+    picked as the best and the worst of ten, and were trained again to keep snapshots. Their scores
+    differ from their first runs', because rounding differs between processors and kernels.
     """
     # The command that lists the models starts sooner without pandas.
     import pandas as pd

@@ -79,6 +79,18 @@ def sweep(
     training resumes from its last save. `device` overrides the file's GPU needs. Every worker
     loads the file's plug-ins, and then these `plugins`. After `minutes`, the sweep stops its
     workers and writes the table of the jobs that have finished.
+
+    In the sweep's folder, `records/JOB.json` holds a finished job's settings, rows, learning curve
+    and training time, and it alone marks the job as done. If the file no longer asks for a finished
+    job, or a pattern no longer finds its model, the job leaves the table and is listed in
+    `left_out`. Its record stays. In `table.csv`, text that starts like a formula gets an
+    apostrophe.
+
+    A job whose name already holds work with other settings stops the sweep before anything runs.
+    Settings include the content of the plug-ins, and of a probe's model, puzzles, file and imported
+    neighbours. The recipes `fast` and `paper` keep the meaning that they had when the folder was
+    first used. Unless `precision` is given, each job takes what suits its machine, and the table
+    says which.
     """
     deadline = deadline_after(minutes)
     check_int("retries", retries, 0)

@@ -29,7 +29,15 @@ Regime = Literal["hs-only", "simultaneous", "curriculum"]
 
 @checked()
 class Condition:
-    """What a model trains on, what is held out of that, and how its problems are laid out."""
+    """What a model trains on, what is held out of that, and how its problems are laid out.
+
+    Four named conditions are not the paper's. Each changes one thing in `digits-unpadded`:
+
+    - `digits-shifted` raises a Naked Single's position ids by a random 0 to 10 in training.
+    - `digits-aligned` puts its digit where a Hidden Single's stands, and its lines elsewhere.
+    - `digits-spaced` has the same distances as that, with nothing aligned.
+    - `digits-own-tokens` gives a candidate its own embedding, apart from row and column numerals.
+    """
 
     name: str
     split: InstanceOf[Split]

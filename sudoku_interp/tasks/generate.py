@@ -69,6 +69,12 @@ def hidden_singles(
 
     In a `strict` pair, the "yes" holds in the asked house alone, and the grid has equally many
     copies of the two digits. Checking another house or counting copies then scores 50%.
+
+    A grid is a uniformly drawn solution with some clues left showing. The goal is empty and can
+    take the digit, and at least three other cells of its house are empty. Houses are equally
+    common. A "no" has one to five open cells, so one "yes" line does not predict the rest. A strict
+    pair about a box has only two other empty cells, because the box alone can force a cell only
+    when its other row is full.
     """
     n = how_many(n)
     scope = scope or Scope()
@@ -225,7 +231,11 @@ def full_houses(
     clues: tuple[int, int] = CLUES,
     clumping: float = 0,
 ) -> Problems:
-    """Return Full Houses, half of them "yes". Every grid has one, so its clues give no hint."""
+    """Return Full Houses, half of them "yes". Every grid has one, so its clues give no hint.
+
+    By default none asks a full house about a wrong digit, since that would teach all six digits at
+    the place where a Hidden Single has its own. `wrong_digit_share` changes that.
+    """
     n = how_many(n)
     rng = make_rng(seed)
     rounds: list[Grids] = []
@@ -260,7 +270,12 @@ def naked_singles(
     pool: Pool = "test",
     clues: tuple[int, int] = CLUES,
 ) -> Problems:
-    """Return Naked Singles of `lines` lines on fresh grids."""
+    """Return Naked Singles of `lines` lines on fresh grids.
+
+    Each has any digit and distinct cells, and an empty cell is four times as likely as a filled
+    one. The layout "padded" has eight `<PAD>` after `<SOS>`. "digit-aligned" has those eight and
+    "spaced" has five, and both have two more after `can_contain`.
+    """
     n = how_many(n)
     rng = make_rng(seed)
     return naked_singles_on(random_grids(n, rng, pool, clues), rng, lines, layout)

@@ -54,6 +54,17 @@ def train(
     seen does not count as held out. `seed` draws the first weights and the data. Given a
     `data_seed`, that draws the problems, their order and the dropout. After `minutes`, the run
     saves and returns its model as it stands. An unfinished model's `provenance.scores` is empty.
+
+    A run saves at each validation and every 30 seconds. Its state records the device, updates and
+    seconds of each process that worked on it. A folder that holds other settings, or that has
+    another writer, is refused. Training uses bfloat16 autocast where the hardware has it, and
+    float32 elsewhere; `precision` sets that for a new run. A CPU and a GPU draw different dropout
+    masks.
+
+    On a GPU, the forward and backward passes are captured once as a CUDA graph, unless the model
+    has changed code or a position scheme of your own. Compiling takes about half a minute; if it
+    fails, training warns and goes on uncompiled. Attention never uses cuDNN, some of whose kernels
+    round the dropout rate. On a CPU that rate is rounded to a multiple of 1/65,536.
     """
     deadline = deadline_after(minutes)
     target, folder = resolve_device(device), RunFolder(out)

@@ -145,6 +145,24 @@ def repair(
 
     The edit is fitted to the model's own activations on `n` validation puzzles, in `layers` or else
     all. `provenance.edits` says what changed. If no edit is safe, it raises `InputError`.
+
+    The model must hold out digits and know Naked Singles, and must not have rotary positions. No
+    answer is a target, and no gradient passes through the network. The solver supplies only the
+    texts and the scores. All `n` puzzles are held at once, so they must fit any memory budget that
+    you have set. The edit has three steps:
+
+    1. A first-layer head that reads the digit in Naked Singles alone has its keys refitted, by
+       logistic regression on its attention, so that it reads held-out digits in Hidden Singles too.
+    2. From the first layer up, `W_Q`, `W_O`, `W_in` and `W_out` each get a least-squares change. At
+       held-out read-outs the target is the activation in the Naked Single, plus the mean by which
+       the two tasks differ for trained digits. In the last layer, a held-out problem's other tokens
+       aim at those of its rotation to a trained digit. All else aims to stay as it was.
+    3. Drafts with and without the first step, and with the candidate and question tokens moved too,
+       are scored on validation puzzles. The best is fitted again, with more weight where its
+       answers near or cross the unedited model's. The boldest fit is kept that costs Hidden Singles
+       at most 0.7 points, and each subtask at most 2.5.
+
+    The edit refits many matrices, so its success is no evidence that the fault is small.
     """
     check_model(model)
     model.require_eval("a repair")
