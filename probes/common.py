@@ -1,9 +1,8 @@
 """The command line that the scripts here share."""
 
 import argparse
-import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
@@ -14,7 +13,7 @@ import sudoku_interp as si
 class Experiment:
     """Loads the models named on the command line, and collects a table and figures about them."""
 
-    def __init__(self, name: str, question: str | None, n: int, puzzles: bool = False) -> None:
+    def __init__(self, name: str, question: str | None, n: int) -> None:
         self.parser = parser = argparse.ArgumentParser(description=question)
         parser.add_argument(
             "models", nargs="*", help="NAME, NAME:SEED or a path; all shipped unless given"
@@ -27,8 +26,6 @@ class Experiment:
         parser.add_argument("--device", help="cpu, cuda or cuda:N")
         parser.add_argument("-n", type=int, default=n, help="how many puzzles")
         parser.add_argument("--sample-seed", type=int, default=0, help="picks the puzzles")
-        if puzzles:
-            parser.add_argument("--puzzles", type=Path, help="a file of grids to measure on too")
         self.args = parser.parse_args()
         self.n, self.seed, self.table = (
             self.args.n,
@@ -40,8 +37,6 @@ class Experiment:
         if self.table.exists() and not self.args.overwrite:
             parser.error(f"{self.table} exists; pass --overwrite or another --out")
         self.frames: list[pd.DataFrame] = []
-        #: How the command line named the model in hand.
-        self.spec = ""
 
     def models(self) -> Iterator[tuple[str, si.HookedSudokuTransformer, si.Condition]]:
         recipe = self.args.recipe or "fast"
@@ -49,7 +44,6 @@ class Experiment:
         records = [m.provenance for m in si.shipped_models() if m.recipe == wanted]
         shipped = [f"{record.condition.name}:{record.seed}" for record in records]
         for spec in self.args.models or shipped:
-            self.spec = spec
             seeded = re.fullmatch(r"([a-z-]+):([0-9]+)", spec)
             name, seed = (seeded[1], int(seeded[2])) if seeded else (spec, None)
             try:
@@ -75,22 +69,3 @@ class Experiment:
 
     def path(self, *parts: object) -> Path:
         return Path(self.args.out) / ("-".join(map(str, parts)) + ".png")
-
-
-def run_on_each(measure: Callable[..., pd.DataFrame]) -> None:
-    """The command line of a script whose `measure` a sweep can call too."""
-    name, options = Path(inspect.getfile(measure)).stem, inspect.signature(measure).parameters
-    question = getattr(inspect.getmodule(measure), "__doc__", None)
-    run = Experiment(name, question, options["n"].default, "puzzles" in options)
-    for label, model, _ in run.models():
-        (folder := run.args.out / label).mkdir(exist_ok=True)
-        try:
-            path = getattr(run.args, "puzzles", None)
-            given = {"puzzles": si.read_grids(path)} if path else {}
-            frame = measure(model, folder, run.n, run.seed, **given)
-        except si.InputError as error:
-            print(f"{label}: skipped, since {error}")
-            continue
-        run.record(frame, model=label)
-        print(f"{label}: {len(frame)} rows, and figures in {folder}")
-    run.finish(f"Table: {run.table}")

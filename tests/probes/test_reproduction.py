@@ -80,14 +80,14 @@ def test_the_interval_is_welch_s():
 
 
 def test_a_planted_fault_errs_as_the_paper_says():
-    counts = runpy.run_path(ROOT / "probes" / "sweeps" / "mistakes.py")["measure"](
+    counts = runpy.run_path(ROOT / "probes" / "reproduction" / "mistakes.py")["measure"](
         planted_model(), n=10
     )
     assert counts["wrong"] == counts["only_empty_cells"] == counts["last_line_agrees"] > 0
 
 
 def test_first_mistakes_account_for_every_reply():
-    measure = runpy.run_path(ROOT / "probes" / "sweeps" / "first_mistakes.py")["measure"]
+    measure = runpy.run_path(ROOT / "probes" / "reproduction" / "first_mistakes.py")["measure"]
     replies = measure(planted_model(), n=10).set_index("first_wrong_at")["replies"]
     assert list(replies.index) == ["nowhere", "the yes or no for an empty cell"]
     assert replies.sum() == 10

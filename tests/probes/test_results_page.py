@@ -6,7 +6,7 @@ import pytest
 import tables
 from conftest import ROOT
 
-PAGE, RESULTS = ROOT / "docs/results.md", ROOT / "probes/results"
+PAGE, RESULTS = ROOT / "probes/reproduction/README.md", ROOT / "probes/reproduction/results"
 
 
 def test_the_page_shows_the_results_as_they_are():
@@ -17,7 +17,7 @@ def test_the_page_shows_the_results_as_they_are():
 
 
 def test_a_changed_score_changes_its_row_alone(tmp_path):
-    for name in ("study", "stand-in", "reproduction"):
+    for name in ("study", "stand-in", "figures"):
         shutil.copytree(RESULTS / name, tmp_path / name)
     page, table = PAGE.read_text(), pd.read_csv(RESULTS / "study/table.csv")
     changed = table["condition"] == "all-direct"

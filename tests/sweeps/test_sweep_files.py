@@ -123,7 +123,7 @@ def test_jobs_share_out_the_gpus(tmp_path, monkeypatch):
 def test_the_study_files_hold_every_run(name, recipe):
     from sudoku_interp import CONDITIONS
 
-    jobs = jobs_of(ROOT / "probes" / "sweeps" / f"{name}.toml")
+    jobs = jobs_of(ROOT / "probes" / "reproduction" / f"{name}.toml")
     runs = {(job.labels["condition"], job.labels["seed"]) for job in jobs}
     assert {job.labels["recipe"] for job in jobs} == {recipe}
     conditions = list(CONDITIONS)[:15]

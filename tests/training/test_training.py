@@ -59,7 +59,7 @@ def test_a_changed_width_suits_every_recipe(name, width):
 
 def test_the_frozen_recipe_is_the_one_that_was_piloted():
     """The pilots had no curriculum, and a lower cap that none of them reached."""
-    path = ROOT / "probes/results/pilots/records/h-digits-unpadded-seed100.json"
+    path = ROOT / "probes/reproduction/results/pilots/records/h-digits-unpadded-seed100.json"
     trial = Settings.from_dict(json.loads(path.read_text())["settings"])
     frozen = si.RECIPES["fast-3"]
     unpiloted = ("name", "max_updates", "curriculum_share", "curriculum_accuracy")
