@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sudoku_interp.diagnosis.matching import SPARE_TWINS, match_twins
 from sudoku_interp.diagnosis.records import CaseRecord
 from sudoku_interp.diagnosis.sources import Source
 from sudoku_interp.engine.statistics import accuracy_interval
@@ -48,9 +49,9 @@ class Case:
             return base.with_digit(self.digit), [
                 base.with_digit(d) for d in self.split.trained.digits
             ]
-        held_out = source.twins(n, self.split.held_out, line)
-        within = source.twins(len(held_out), self.split.trained, line)
-        return held_out[: len(within)], [within]
+        pool = source.twins(4 * n + SPARE_TWINS, self.split.trained, line)
+        held_out, within = match_twins(source.twins(3 * n + 16, self.split.held_out, line), pool, n)
+        return held_out, [within]
 
     def problems(self, source: Source, n: int, steps: bool = True) -> Problems:
         if self.digit:

@@ -1,0 +1,37 @@
+"""Held-out twins are compared only with trained ones of the same geometry."""
+
+import numpy as np
+import pytest
+
+import sudoku_interp as si
+from sudoku_interp.diagnosis.cases import cases_of
+from sudoku_interp.diagnosis.matching import match_twins
+from sudoku_interp.diagnosis.sources import make_sources
+from sudoku_interp.tasks.pairs import Pairs
+from sudoku_interp.tasks.twins import NoTwinsError
+
+
+def in_the_box(twins):
+    pairs = Pairs(twins.blocked, twins.blocked, twins.line)
+    return (pairs.tokens_with("blocker") & pairs.tokens_with("box_peers")).any(axis=1)
+
+
+@pytest.mark.parametrize("name", ["columns-simultaneous", "rows-simultaneous", "digits-unpadded"])
+def test_each_twin_has_its_partner_s_line_and_blocking_houses(name):
+    split = si.CONDITIONS[name].split
+    held_out, sides = cases_of(split)[0].twins(make_sources(None, 0).confirm, 24, None)
+    assert len(held_out) == 24
+    assert split.holds_out(held_out.blocked).all()
+    for within in sides:
+        assert not split.holds_out(within.blocked).any()
+        assert (within.blocking_house == held_out.blocking_house).all()
+        assert (in_the_box(within) == in_the_box(held_out)).all()
+        assert (within.line == held_out.line).all()
+        assert (within.blocked.houses == held_out.blocked.houses).all() == (split.kind != "columns")
+        assert len(np.unique(within.blocked.tokens, axis=0)) == 24
+
+
+def test_twins_without_a_partner_are_refused():
+    first, second = (si.make_twins(8, line=line) for line in (1, 2))
+    with pytest.raises(NoTwinsError, match="like trained ones"):
+        match_twins(first, second, 8)
