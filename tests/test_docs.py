@@ -16,12 +16,12 @@ import sudoku_interp as si
 from sudoku_interp.engine import grouping
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-#: The ecosystem page needs other libraries throughout, and has a test of its own.
+LINKING = [*PAGES, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("notebooks/*.ipynb"))]
+LINKING += sorted([*ROOT.glob("probes/README.md"), *ROOT.glob("probes/*/README.md")])
 EXAMPLES = {
     page.stem: blocks
     for page in PAGES
     if (blocks := re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8")))
-    and page.stem != "ecosystem"
 }
 #: At the small scale, no argument of a method is larger than this.
 MOST = {"steps": 2, "epochs": 1, "refine": 2, "random": 1, "n": 4, "keep": 0.01}
@@ -101,12 +101,17 @@ def test_the_reference_is_up_to_date():
     assert sorted(listed) == sorted(si.__all__), "give each name one section in docs/reference.py"
 
 
-def test_every_link_in_the_docs_leads_somewhere():
-    for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-            target = page.parent / path if path else page
-            assert target.exists(), (page, path)
-            if anchor:
-                titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
-                slugs = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
-                assert anchor in slugs, (page, path, anchor)
+@pytest.mark.parametrize("page", LINKING, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+            slugs = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+            assert anchor in slugs, (path, anchor)
+
+
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"\]\(docs/(\w+\.md)", PAGES[0].read_text("utf-8"))
+    assert set(linked) == {page.name for page in PAGES[1:]}

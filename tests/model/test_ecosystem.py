@@ -1,6 +1,5 @@
-"""docs/ecosystem.md runs, and each library's answer agrees with ours."""
+"""docs/other_libraries.py runs, and each library's answer agrees with ours."""
 
-import re
 import runpy
 from contextlib import chdir
 
@@ -16,11 +15,8 @@ pytestmark = pytest.mark.slow
 def page(tmp_path_factory):
     for library in ("nnsight", "sae_lens"):
         pytest.importorskip(library, reason="the ecosystem extra is not installed")
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/ecosystem.md").read_text())
-    # nnsight reads the source of its with blocks, so they must be in a file.
-    (script := tmp_path_factory.mktemp("ecosystem") / "page.py").write_text("\n".join(blocks))
-    with chdir(script.parent):
-        return runpy.run_path(str(script))
+    with chdir(tmp_path_factory.mktemp("ecosystem")):
+        return runpy.run_path(str(ROOT / "docs/other_libraries.py"))
 
 
 def test_both_libraries_patch_as_we_do(page):
