@@ -44,15 +44,21 @@ def wait_for(condition, seconds=180):
     return found
 
 
-def workers_under(pid):
+def _running(pid, module):
     found = []
     for process in psutil.Process(pid).children(recursive=True):
         try:
-            if "sudoku_interp.sweeps.worker" in process.cmdline():
-                found.append(process)
+            if f"sudoku_interp.sweeps.{module}" in process.cmdline():
+                found.append((process, process.ppid()))
         except psutil.Error:
             continue
     return found
+
+
+def workers_under(pid):
+    """The processes that are doing a job: new interpreters, and forks of a fork server."""
+    forks = [process for process, parent in _running(pid, "fork_server") if parent != pid]
+    return [process for process, _ in _running(pid, "worker")] + forks
 
 
 def is_gone(process):

@@ -17,7 +17,7 @@ from sudoku_interp import __version__
 from sudoku_interp.errors import InputError
 from sudoku_interp.storage.files import write_bytes
 from sudoku_interp.sweeps.job import Job, JobFiles
-from sudoku_interp.sweeps.local import Process
+from sudoku_interp.sweeps.processes import Process
 
 #: Paths within a sweep's folder, with their content.
 Parcel = list[tuple[str, bytes]]
@@ -122,6 +122,9 @@ class Cluster:
     def start(self, job: Job, paths: JobFiles) -> Remote:
         self._held[job.name] = needs = job.cpus, self._share(job)
         return Remote(self._ray, job, paths, needs[1])
+
+    def wait(self, seconds: float) -> None:
+        time.sleep(seconds)
 
     def release(self, job: Job) -> None:
         del self._held[job.name]

@@ -1,58 +1,13 @@
 """Jobs as processes on this machine's cores and GPUs."""
 
 import os
-import subprocess
 import sys
-from pathlib import Path
+import time
+from multiprocessing.connection import wait
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.sweeps.job import Job, JobFiles
-
-# glibc would otherwise return every large tensor to the system, and fault it in again.
-ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
-_THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
-
-
-class Process:
-    def __init__(self, paths: JobFiles, cpus: int, gpus: float, env: dict[str, str]) -> None:
-        threads = dict.fromkeys(_THREAD_COUNTS, str(cpus))
-        # The worker must import this copy of the package, wherever that came from.
-        home = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        module = "sudoku_interp.sweeps.worker"
-        with paths.log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    module,
-                    str(paths.root.resolve()),
-                    paths.name,
-                    str(gpus),
-                ],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env={
-                    **ALLOCATOR,
-                    **os.environ,
-                    **threads,
-                    **env,
-                    "PYTHONPATH": os.pathsep.join(home),
-                },
-                start_new_session=True,
-            )
-
-    def ended(self) -> str | None:
-        """How the worker ended, or None while it runs."""
-        status = self._process.poll()
-        if status is None:
-            return None
-        return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.communicate()
+from sudoku_interp.sweeps.processes import Fork, ForkServer, Process
 
 
 class Local:
@@ -62,6 +17,8 @@ class Local:
         self._cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
         self._gpus = gpus
         self._held: dict[str, tuple[int, str | None, float]] = {}
+        #: By their jobs' number of threads, which NumPy reads only when it is imported.
+        self._servers: dict[int, ForkServer] = {}
 
     def _share(self, job: Job) -> float:
         return job.usual_gpus * bool(self._gpus) if job.gpus is None else job.gpus
@@ -81,18 +38,35 @@ class Local:
         load = min(self._loads().values(), default=0) + self._share(job)
         return cpus <= self._cpus and load <= 1 + 1e-9
 
-    def start(self, job: Job, paths: JobFiles) -> Process:
+    def start(self, job: Job, paths: JobFiles) -> Process | Fork:
         share, loads = self._share(job), self._loads()
         gpu = min(loads, key=loads.__getitem__) if share else None
         self._held[job.name] = job.cpus, gpu, share
-        env = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
-        return Process(paths, job.cpus, share, env)
+        # A fork is not safe with CUDA or with macOS's libraries, and Windows has none.
+        if gpu is not None or sys.platform != "linux":
+            env = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+            return Process(paths, job.cpus, share, env)
+        if job.cpus not in self._servers:
+            self._servers[job.cpus] = ForkServer(job.cpus, paths.log)
+        return self._servers[job.cpus].start(paths)
+
+    def wait(self, seconds: float) -> None:
+        """Return after this long, or as soon as a forked job ends."""
+        if self._servers:
+            wait([server.connection for server in self._servers.values()], seconds)
+        else:
+            time.sleep(seconds)
+        for cpus, server in list(self._servers.items()):
+            server.listen()
+            if server.connection.closed:
+                del self._servers[cpus]
 
     def release(self, job: Job) -> None:
         del self._held[job.name]
 
     def close(self) -> None:
-        pass
+        for server in self._servers.values():
+            server.stop()
 
 
 def visible_gpus() -> list[str]:

@@ -20,9 +20,10 @@ from sudoku_interp.storage.files import PathLike
 from sudoku_interp.sweeps.cluster import Cluster, Remote
 from sudoku_interp.sweeps.folder import SweepFolder
 from sudoku_interp.sweeps.job import Job
-from sudoku_interp.sweeps.local import Local, Process, visible_gpus
+from sudoku_interp.sweeps.local import Local, visible_gpus
 from sudoku_interp.sweeps.plan import SweepFile
 from sudoku_interp.sweeps.plot import plot_table
+from sudoku_interp.sweeps.processes import Fork, Process
 from sudoku_interp.training.folder import RunFolder
 from sudoku_interp.training.run import deadline_after
 
@@ -160,7 +161,7 @@ class _Driver:
         self.folder, self.backend, self.console = folder, backend, console
         self.at_once, self.retries, self.total = at_once, retries, len(jobs)
         self.waiting = [job for job in jobs if not folder.is_finished(job)]
-        self.running: dict[str, tuple[Job, Process | Remote]] = {}
+        self.running: dict[str, tuple[Job, Process | Fork | Remote]] = {}
         self.deaths: Counter[str] = Counter()
         self.ran: list[str] = []
         self.failed: dict[str, str] = {}
@@ -179,7 +180,7 @@ class _Driver:
             while (self.waiting or self.running) and time.monotonic() < deadline:
                 while self.waiting and len(self.running) < self.at_once and self._start():
                     pass
-                time.sleep(0.25)
+                self.backend.wait(0.25)
                 for job, worker in list(self.running.values()):
                     if ending := worker.ended():
                         self._finish(job, worker, ending)
@@ -200,7 +201,7 @@ class _Driver:
         self.running[job.name] = self.waiting.pop(0), worker
         return True
 
-    def _finish(self, job: Job, worker: Process | Remote, ending: str) -> None:
+    def _finish(self, job: Job, worker: Process | Fork | Remote, ending: str) -> None:
         worker.stop()
         self.backend.release(job)
         del self.running[job.name]

@@ -90,7 +90,7 @@ def _columns(frame: Any) -> dict[str, list[Any]]:
 
 
 def _die_with_parent() -> None:
-    """The parent holds the other end of standard input, however it ends."""
+    """The driver holds the other end of standard input, however it ends."""
     # On Windows, importing SciPy hangs while a thread reads standard input. So read a copy of it.
     pipe = os.dup(0)
     with open(os.devnull, "rb") as nothing:  # noqa: PTH123
@@ -103,9 +103,8 @@ def _die_with_parent() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def main(root: str, name: str, gpus: str) -> None:
+def do_job(paths: JobFiles, gpus: float) -> None:
     _die_with_parent()
-    paths = JobFiles(Path(root), name)
     order = files.read_json(paths.order, "sweep-job")
     try:
         from sudoku_interp.model.memory import gpu_share
@@ -113,8 +112,8 @@ def main(root: str, name: str, gpus: str) -> None:
         for plugin in order.get("plugins", ()):
             load_plugin(paths.inputs / plugin)
         work = _train if order["kind"] == "train" else _probe
-        with gpu_share(float(gpus) or 1):
-            outcome = work(order, paths, "cuda" if float(gpus) else "cpu")
+        with gpu_share(gpus or 1):
+            outcome = work(order, paths, "cuda" if gpus else "cpu")
     except Exception as error:
         traceback.print_exc()
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
@@ -123,4 +122,5 @@ def main(root: str, name: str, gpus: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    root, name, share = sys.argv[1:]
+    do_job(JobFiles(Path(root), name), float(share))

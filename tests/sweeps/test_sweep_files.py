@@ -103,6 +103,7 @@ def test_a_faulty_file_is_refused_before_anything_is_made(tmp_path, text, messag
 def test_jobs_share_out_the_gpus(tmp_path, monkeypatch):
     given = []
     monkeypatch.setattr("sudoku_interp.sweeps.local.Process", lambda *args: given.append(args[2:]))
+    monkeypatch.setattr("sys.platform", "darwin")
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8), raising=False)
     machine = Local(["4", "7"])
     shares = {"a": None, "b": 0.5, "c": 0.5, "d": 0.5, "e": 0}

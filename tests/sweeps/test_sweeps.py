@@ -1,11 +1,11 @@
 import json
-import os
 import shutil
 import signal
 import subprocess
 from types import SimpleNamespace
 
 import pandas as pd
+import psutil
 import pytest
 from sweeping import COMMAND, is_gone, probe_file, training_file, wait_for, workers_under
 
@@ -229,13 +229,14 @@ def test_a_time_limit_stops_the_workers_and_keeps_finished_work(finished, tmp_pa
     """The limit falls as soon as a job has started, and one more is still waiting."""
     out = shutil.copytree(finished[1].folder, tmp_path / "out")
     path = training_file(tmp_path, "seeds = [0, 1, 2]\nsteps = 4")
-    clock = SimpleNamespace(sleep=lambda _: None, monotonic=lambda: len(workers_under(os.getpid())))
+    clock = SimpleNamespace(monotonic=lambda: len(list(out.glob("work/*seed1/log.txt"))))
+    before = set(psutil.Process().children(recursive=True))
     monkeypatch.setattr(run, "time", clock)
     monkeypatch.setattr(run, "deadline_after", lambda minutes: minutes)
     result = sweep(path, out, jobs=1, minutes=1, progress=False)
     assert (result.unfinished, result.failed) == (["digits-srl-seed1", "digits-srl-seed2"], {})
     assert set(pd.read_csv(out / "table.csv")["job"]) == {"digits-srl-seed0"}
-    assert not workers_under(os.getpid())
+    assert set(psutil.Process().children(recursive=True)) <= before
     assert subprocess.run([*COMMAND, path, "--out", out, "--minutes", "0"]).returncode == 75
 
 
