@@ -24,6 +24,9 @@ Pool = Literal["train", "validation", "test"]
 POOLS: tuple[Pool, ...] = ("train", "validation", "test")
 CLUES = (8, 20)
 MOST_CLUMPING = 20
+#: Row k marks the first k cells. NumPy shuffles numbers of a pointer's size fastest.
+_FIRST_CELLS = np.tri(N_CELLS + 1, N_CELLS, -1, dtype=np.intp)
+_SHUFFLED_AT_ONCE = 2048
 
 
 @cache
@@ -52,7 +55,7 @@ def in_pool(grids: Grids, pool: Pool) -> Bool[np.ndarray, "n"]:
     grids too.
     """
     check_choice("pool", pool, POOLS)
-    key = ((grids > 0).astype(np.uint64) << np.arange(N_CELLS, dtype=np.uint64)).sum(axis=1)
+    key = ((grids > 0) @ (1 << np.arange(N_CELLS))).astype(np.uint64)
     for _ in range(2):
         key = (key ^ (key >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)
     bucket = key >> np.uint64(60)
@@ -80,12 +83,14 @@ def random_grids(
             more = _clumped(max(n, 256), rng, fewest, most, clumping)
             grids = np.concatenate([grids, more[in_pool(more, pool)]])
         return grids[:n]
-    shown = np.zeros((0, N_CELLS), dtype=np.int8)
-    while len(shown) < n:
-        counts = rng.integers(fewest, most + 1, size=(max(n, 256), 1))
-        masks = rng.permuted((np.arange(N_CELLS) < counts).astype(np.int8), axis=1)
-        shown = np.concatenate([shown, masks[in_pool(masks, pool)]])
-    return _solved(n, rng) * shown[:n]
+    shown: list[Grids] = [np.zeros((0, N_CELLS), dtype=np.int8)]
+    while sum(map(len, shown)) < n:
+        counts = rng.integers(fewest, most + 1, size=max(n, 256))
+        for start in range(0, len(counts), _SHUFFLED_AT_ONCE):
+            masks = _FIRST_CELLS[counts[start : start + _SHUFFLED_AT_ONCE]]
+            rng.permuted(masks, axis=1, out=masks)
+            shown.append(masks[in_pool(masks, pool)].astype(np.int8))
+    return _solved(n, rng) * np.concatenate(shown)[:n]
 
 
 def _solved(n: int, rng: np.random.Generator) -> Grids:

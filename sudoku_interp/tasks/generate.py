@@ -200,9 +200,10 @@ def _rename(
 
 def _full_house_slots(grids: Grids) -> tuple[Bool[np.ndarray, "n 108"], Bool[np.ndarray, "n 108"]]:
     """For each (house, goal), whether it is a full house and whether it is an unfinished one."""
-    askable = np.expand_dims(rules.candidates(grids).any(axis=2), 1)
-    full = (grids[:, HOUSEMATES] > 0).all(axis=3)
-    return (askable & full).reshape(len(grids), -1), (askable & ~full).reshape(len(grids), -1)
+    # With the grids on the last axis, each step works on long rows.
+    askable = rules.candidate_bits(grids).T > 0
+    full = np.ascontiguousarray(grids.T > 0)[HOUSEMATES].all(axis=2)
+    return (askable & full).reshape(-1, len(grids)).T, (askable & ~full).reshape(-1, len(grids)).T
 
 
 def full_houses_on(
@@ -216,7 +217,8 @@ def full_houses_on(
     n_full = min(len(able), int(n * (1 + wrong_digit_share) / 2))
     ask_full = np.isin(np.arange(n), able[:n_full]) | ~unfinished.any(axis=1)
     houses, goals = np.divmod(choose(np.where(ask_full[:, None], full, unfinished), rng), N_CELLS)
-    digits = choose(rules.candidates(grids)[np.arange(n), goals], rng) + 1
+    bits = rules.candidate_bits(grids)[np.arange(n), goals]
+    digits = choose((bits[:, None] >> DIGITS) & 1 == 1, rng) + 1
     wrong = able[: round(n_full * wrong_digit_share / (1 + wrong_digit_share))]
     digits[wrong] = (digits[wrong] - 1 + rng.integers(1, SIZE, len(wrong))) % SIZE + 1
     return Problems.about_goals(formats.FULL_HOUSE, grids, digits, goals, houses)
