@@ -28,7 +28,7 @@ def _get_ready() -> None:
 
     # OpenMP hangs in the fork of a process that has used several threads.
     torch.set_num_threads(1)
-    for name in si.__all__:
+    for name in dir(si):
         getattr(si, name)
     # This lists the solved grids, and is large enough to load Numba's attention loops.
     si.run(si.HookedSudokuTransformer(si.SudokuConfig(device="cpu")).eval(), si.hidden_singles(64))

@@ -1,4 +1,5 @@
 import csv
+import hashlib
 from dataclasses import replace
 
 import numpy as np
@@ -252,3 +253,15 @@ def test_the_audit_clears_paired_problems_and_catches_unpaired_ones():
 def test_impossible_questions(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("make", "digest"),
+    [
+        (si.hidden_singles, "20ec9c931da4"),
+        (si.full_houses, "599c6563da34"),
+        (si.naked_singles, "c16a3f9e5e45"),
+    ],
+)
+def test_a_seed_gives_the_problems_that_it_always_has(make, digest):
+    assert hashlib.sha256(make(3000, seed=5).tokens.tobytes()).hexdigest().startswith(digest)
