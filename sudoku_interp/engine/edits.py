@@ -1,10 +1,10 @@
 """Edits to activations, and which tokens each one can reach."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +18,6 @@ from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooks import Change
 from sudoku_interp.model.network import Network
 from sudoku_interp.sudoku.geometry import N_CELLS
-
-Flags = Bool[np.ndarray, "layer variant pos"]
 
 
 def position_first(kind: str, value: Tensor) -> Tensor:
@@ -146,7 +144,7 @@ def require_one_outcome(edits: Variant, model: Network) -> None:
 
 def is_packable(variant: Variant) -> bool:
     """Return whether a packed pass can make these edits, which it may take in another order."""
-    if len(as_changes(variant)) < len(variant):
+    if len(variant) > 1 and len(as_changes(variant)) < len(variant):
         return False
     copied: dict[str, set[int | None]] = {}
     for edit in variant:
@@ -154,59 +152,3 @@ def is_packable(variant: Variant) -> bool:
             return False
         copied.setdefault(edit.site.hook, set()).add(id(edit.value) if edit.is_plain_copy else None)
     return all(len(sources) == 1 for sources in copied.values())
-
-
-@dataclass(frozen=True)
-class Reach:
-    """What each variant has to recompute in each layer."""
-
-    #: The stream enters the layer changed.
-    moved: Flags
-    #: The key or the value is new.
-    keys: Flags
-    #: The layer's output is changed, and something reads it.
-    queries: Flags
-    rows: Bool[np.ndarray, "variant batch"]
-
-    @classmethod
-    def of(
-        cls,
-        variants: Sequence[Variant],
-        n_layers: int,
-        batch: int,
-        is_read: Bool[np.ndarray, "pos"],
-    ) -> Self:
-        moved, keys, queries = np.zeros((3, n_layers, len(variants), len(is_read)), dtype=bool)
-        rows = np.zeros((len(variants), batch), dtype=bool)
-        starts = {"resid_pre": moved, "k": keys, "v": keys}
-        for index, variant in enumerate(variants):
-            for edit in variant:
-                changes = edit.where & edit.differs
-                starts.get(edit.site.kind, queries)[edit.site.layer, index] |= changes.any(axis=0)
-                rows[index] |= changes.any(axis=1)
-        for layer in range(n_layers):
-            if layer:
-                moved[layer] |= queries[layer - 1]
-            keys[layer] |= moved[layer]
-            queries[layer] |= np.logical_or.accumulate(keys[layer], axis=1)
-            queries[layer] |= keys[layer, :, :N_CELLS].any(axis=1, keepdims=True)
-        queries[-1] &= is_read
-        # A variant that reaches no read-out needs no work at all.
-        live = queries[-1].any(axis=1, keepdims=True)
-        return cls(moved & live, keys & live, queries & live, rows & live)
-
-    def __getitem__(self, at: slice) -> Self:
-        return type(self)(self.moved[:, at], self.keys[:, at], self.queries[:, at], self.rows[at])
-
-    def packs(self, tokens: int, most: int) -> Iterator[slice]:
-        """Yield runs of at most `most` variants, which recompute at most `tokens` a layer."""
-        sizes = (self.keys | self.queries).sum(axis=2).T
-        start = 0
-        total = np.zeros(len(self.keys), dtype=int)
-        for index, size in enumerate(sizes):
-            if index > start and ((total + size).max() > tokens or index - start == most):
-                yield slice(start, index)
-                start = index
-                total = np.zeros_like(total)
-            total = total + size
-        yield slice(start, len(sizes))

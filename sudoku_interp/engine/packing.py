@@ -1,201 +1,219 @@
 """Many edited runs as one sequence.
 
-The tokens that each variant changes are laid end to end. A mask lets each of them see its own
-variant's new keys, and the unedited run's keys everywhere else. So the model's own blocks run many
-sites in one pass, and the unedited keys and values are shared between them.
+The tokens that each variant changes are laid end to end. Each of them sees its own variant's new
+keys, and the unedited run's keys everywhere else. So the model's own blocks run many sites in one
+pass, and the unedited keys and values are shared between them.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from sudoku_interp.engine.edits import Edit, Reach, Variant, position_first
-from sudoku_interp.engine.sites import hook_name
-from sudoku_interp.model.attention import Bias, Heads, Part
-from sudoku_interp.model.block import Block
-from sudoku_interp.model.devices import send
+from sudoku_interp.engine.edits import position_first
+from sudoku_interp.engine.packed_attention import (
+    Correction,
+    NewKeys,
+    NewStream,
+    Unedited,
+    attend,
+    put,
+    repays_correcting,
+    repays_new_stream,
+    take,
+)
+from sudoku_interp.engine.packed_mlp import PackedMLP
+from sudoku_interp.engine.reach import EditTable, Held, Rows, places_in, positions_of
+from sudoku_interp.engine.sites import NEURON_KINDS, hook_name
+from sudoku_interp.model.attention import PARTS, Bias, Heads, Part
+from sudoku_interp.model.block import Block, unrotated
+from sudoku_interp.model.devices import send, send_together
 from sudoku_interp.model.hooks import changing
 from sudoku_interp.model.layers import Stream
+from sudoku_interp.model.memory import step_tokens
 from sudoku_interp.model.network import Network, PositionIds
 from sudoku_interp.sudoku.geometry import N_CELLS
 
-#: Which tokens of which variants a packed tensor holds, in reading order.
-Held = Bool[np.ndarray, "variant pos"]
 #: What a pack needs of the unedited run.
 KEPT_KINDS = ("resid_pre", "q", "k", "v")
-_IN_FINISH = ("pattern", "z", "attn_out", "resid_mid", "pre", "post", "mlp_out", "resid_post")
-#: Picking out the rows that change costs a copy, so it has to save this share of them.
-_WORTH_SKIPPING = 0.15
+_AFTER_ATTENTION = ("attn_out", "resid_mid", *NEURON_KINDS, "mlp_out", "resid_post")
 
 
-class Pack:
-    """One pass over some variants, given the activations and attention bias of the unedited run."""
+class Base:
+    """What all the packs of a sweep share: the unedited run of one batch, and the model."""
 
     def __init__(
-        self,
-        model: Network,
-        cache: dict[str, Tensor],
-        bias: Bias,
-        ids: PositionIds,
-        variants: Sequence[Variant],
-        reach: Reach,
+        self, model: Network, cache: dict[str, Tensor], bias: Bias, ids: PositionIds
     ) -> None:
         self.model = model
         self.cache = cache
-        self.reach = reach
+        self.bias = bias
+        self.ids = ids
+        self.mlps = [PackedMLP(block.mlp) for _, block in model.each_block()]
+
+
+class Pack:
+    """One pass over some variants and rows."""
+
+    def __init__(self, base: Base, edits: EditTable, rows: Rows) -> None:
+        self.base = base
+        self.model = model = base.model
+        self._edits = edits.in_rows(rows)
+        self.rows = rows
+        self.reach = edits.reach(rows)
         self.device = model.device
-        changed = reach.rows.any(axis=0)
-        self.rows: Bool[np.ndarray, "batch"] = changed | (changed.mean() >= 1 - _WORTH_SKIPPING)
-        self.row_index = self._index(np.flatnonzero(self.rows))
-        self.bias = bias if len(bias) == 1 else _select(bias, 0, self.row_index)
-        self.ids = F.pad(ids, (N_CELLS, 0))
-        self.edits: dict[tuple[int, str], list[tuple[int, Edit]]] = defaultdict(list)
-        for index, variant in enumerate(variants):
-            for edit in variant:
-                self.edits[edit.site.layer, edit.site.kind].append((index, edit))
+        self._chunk = max(1, step_tokens(model) // len(rows))
+        self._row_index = self._index(rows)
+        self.bias = self._in_rows(base.bias)
+        self.ids = self._in_rows(base.ids)
+        self.rotate = model.rotary_positions(self.ids)
 
     def run(self) -> Float[Tensor, "row token d_model"]:
         """Return the last layer's output in `self.rows`, at the tokens in `reach.queries[-1]`."""
         resid = torch.empty(0)
         held = np.zeros_like(self.reach.queries[0])
         for layer, block in self.model.each_block():
-            if self.reach.queries[layer].any():
-                resid = self._block(layer, block, resid, held)
-                held = self.reach.queries[layer]
+            moved, _, queries = (flags[layer] for flags in self.reach)
+            if queries.any():
+                resid = self._merged(layer, "resid_pre", moved, held, resid)
+                resid = self._block(layer, block, self._edited(layer, "resid_pre", moved, resid))
+                held = queries
         return resid
 
-    def _block(self, layer: int, block: Block, resid: Stream, held: Held) -> Stream:
-        reach = self.reach
-        moved = reach.moved[layer]
-        keys = reach.keys[layer]
-        queries = reach.queries[layer]
-        span = moved | queries
-        x = self._edited(
-            layer, "resid_pre", span, self._merged(layer, "resid_pre", span, held, resid)
-        )
+    def _block(self, layer: int, block: Block, x: Stream) -> Stream:
+        """Return the layer's output at its queries, given its input where that has moved."""
+        moved, _, queries = (flags[layer] for flags in self.reach)
+        weights = self.model.embed.W_E
+        found = weights.new_empty(len(self.rows), int(queries.sum()), weights.shape[1])
+        edited = {k: self._is_edited(layer, k) for k in _AFTER_ATTENTION if self._edits[layer, k]}
+        for asking, attended in self._attention(layer, block, x):
+            for some in _by_position(asking, self._chunk):
+                kinds = [kind for kind, tokens in edited.items() if (tokens & some).any()]
+                mlp = partial(self.base.mlps[layer], positions_of(some))
+                resid = self._merged(layer, "resid_pre", some, moved, x)
+                changes = [
+                    (hook_name(k, layer), partial(self._edited, layer, k, some)) for k in kinds
+                ]
+                with changing(self.model, changes):
+                    shows_neurons = set(kinds) & set(NEURON_KINDS)
+                    resid = block.after_attention(
+                        resid, attended(some), block.mlp if shows_neurons else mlp
+                    )
+                if resid.shape == found.shape:
+                    return resid
+                put(found, send(places_in(queries, some), self.device), resid)
+        return found
+
+    def _attention(
+        self, layer: int, block: Block, x: Stream
+    ) -> Iterator[tuple[Held, Callable[[Held], Stream]]]:
+        """Yield the layer's queries in sets, each with what attention writes at any of them."""
+        moved, keys, queries = (flags[layer] for flags in self.reach)
+        has_one_key = keys.sum(axis=1, keepdims=True) == 1
+        correcting = queries & has_one_key & ~moved & ~self._is_edited(layer, "q", "pattern", "z")
+        # Half precision has too few digits to take a key back out of a sum.
+        correcting &= repays_correcting(correcting) and self.model.cfg.dtype.itemsize >= 4
+        asking = queries & ~correcting
+        unmade = repays_new_stream(self.model.cfg, queries, keys) & (self.rotate is unrotated)
+        unmade &= ~self._is_edited(layer, "k", "v").any(axis=1)
+        made = keys & ~unmade[:, None]
 
         def projected(parts: tuple[Part, ...], wanted: Held) -> list[Heads]:
             new = wanted & moved
-            fresh = [x] * len(parts)
-            if new.any():
-                fresh = block.project(self._part(x, span, new), parts)
-            return [
+            fresh = (
+                block.project(self._part(x, moved, new), parts) if new.any() else [x] * len(parts)
+            )
+            first, *others = (
                 self._edited(layer, part, wanted, self._merged(layer, part, wanted, new, value))
                 for part, value in zip(parts, fresh, strict=True)
-            ]
+            )
+            return [self._rotated(first, positions_of(wanted)), *others]
 
-        (q,) = projected(("q",), queries)
-        old, places, visible = _visibility(queries, keys)
-        pieces = [[self._cached(layer, part, old)] if len(old) else [] for part in "kv"]
-        for piece, new in zip(
-            pieces, projected(("k", "v"), keys) if keys.any() else (), strict=False
-        ):
-            piece.append(new)
-        k, v = (torch.cat(piece, dim=1) if len(piece) > 1 else piece[0] for piece in pieces)
-        hidden = send(~visible, self.device)
-        columns = self._index(places)
-        bias = self.bias[:, :, self._index(np.nonzero(queries)[1])][..., columns]
-        bias = bias.masked_fill(hidden, -torch.inf)
+        def edited(variants: Int[np.ndarray, "variant"], pattern: Tensor) -> Tensor:
+            some = np.zeros_like(asking)
+            some[variants] = asking[variants]
+            return self._edited(layer, "pattern", some, pattern)
 
-        def on_packed_keys(pattern: Tensor) -> Tensor:
-            return pattern[..., columns].masked_fill(hidden[:, None], 0)
-
-        q = self._rotated(q, np.nonzero(queries)[1])
-        k = self._rotated(k, places)
-        with self._hooked(layer, queries, on_packed_keys):
-            return block.finish(self._part(x, span, queries), q, k, v, bias)
+        q, k, v = (self._cached(layer, part) for part in PARTS)
+        old = Unedited(self.rotate(q), self.rotate(k), v, self.bias)
+        new_keys = NewKeys(~unmade, made, *(projected(("k", "v"), made) if made.any() else (k, v)))
+        if asking.any():
+            new: list[NewKeys | NewStream] = [new_keys]
+            if unmade.any():
+                new.append(NewStream(unmade, moved, block.attention_input(x), block.attn))
+            (q,) = projected(("q",), asking)
+            z = attend(old, new, asking, q, edited, self._chunk)
+            z = self._edited(layer, "z", asking, z)
+            yield asking, lambda some: block.attn.write(self._part(z, asking, some))
+        if correcting.any():
+            yield correcting, Correction(block.attn, old, new_keys, correcting).at
 
     def _rotated(self, x: Heads, positions: Int[np.ndarray, "n"]) -> Heads:
-        is_text = send(positions >= N_CELLS, self.device)
-        return self.model.rotary_positions(self._take(self.ids, positions), is_text)(x)
+        if self.rotate is unrotated:
+            return x
+        index = send(positions, self.device)
+        ids = F.pad(self.ids, (N_CELLS, 0))[:, index]
+        return self.model.rotary_positions(ids, index >= N_CELLS)(x)
 
     def _index(self, found: Int[np.ndarray, "n"]) -> Tensor | slice:
         if (np.diff(found) == 1).all():
             return slice(int(found[0]), int(found[-1]) + 1)
         return send(found, self.device)
 
-    def _take(self, value: Tensor, positions: Int[np.ndarray, "n"]) -> Tensor:
-        value = _select(value, 1, self._index(positions))
-        return value if len(value) == 1 else _select(value, 0, self.row_index)
+    def _in_rows(self, value: Tensor) -> Tensor:
+        return value if len(value) == 1 else value[self._row_index]
 
-    def _cached(self, layer: int, kind: str, positions: Int[np.ndarray, "n"]) -> Tensor:
-        return self._take(self.cache[hook_name(kind, layer)], positions)
+    def _cached(self, layer: int, kind: str) -> Tensor:
+        return self._in_rows(self.base.cache[hook_name(kind, layer)])
 
     def _part(self, value: Tensor, held: Held, wanted: Held) -> Tensor:
-        return _select(value, 1, self._index(np.flatnonzero(wanted[held])))
+        index = self._index(places_in(held, wanted))
+        return value[:, index] if isinstance(index, slice) else take(value, index)
+
+    def _is_edited(self, layer: int, *kinds: str) -> Held:
+        found = np.zeros_like(self.reach.queries[layer])
+        for kind in kinds:
+            for placed in self._edits[layer, kind]:
+                found.flat[placed.tokens] = True
+        return found
 
     def _merged(self, layer: int, kind: str, wanted: Held, held: Held, value: Tensor) -> Tensor:
         """Return the activation at `wanted`: `value` where it is `held`, else the unedited one."""
-        if held[wanted].all():
+        known = wanted & held
+        if known.any():
+            value = self._part(value, held, known)
+        if np.array_equal(known, wanted):
             return value
-        cached = self._cached(layer, kind, np.nonzero(wanted)[1])
-        if not held.any():
-            return cached
-        return cached.index_copy(1, send(np.flatnonzero(held[wanted]), self.device), value)
+        indices = [positions_of(wanted), places_in(wanted, known)]
+        positions, places = send_together(indices, self.device)
+        cached = take(self._cached(layer, kind), positions)
+        if known.any():
+            put(cached, places, value)
+        return cached
 
-    def _edited(
-        self,
-        layer: int,
-        kind: str,
-        held: Held,
-        activation: Tensor,
-        adapt: Callable[[Tensor], Tensor] = lambda value: value,
-    ) -> Tensor:
-        """Edits that draw on one tensor are made at once, however many variants they belong to."""
-        old = position_first(kind, activation)
-        variants, positions = np.nonzero(held)
-        n_heads = old.shape[2] if old.ndim == 4 else 1
-        sources: dict[Any, tuple[Edit, np.ndarray]] = {}
-        for number, (index, edit) in enumerate(self.edits[layer, kind]):
-            if len(tokens := np.flatnonzero(variants == index)):
-                key = id(edit.value) if edit.is_plain_copy else (number,)
-                if key not in sources:
-                    sources[key] = edit, np.zeros((len(self.rows), len(positions), n_heads), bool)
-                where = edit.where[:, positions[tokens], None] & edit.heads(n_heads)
-                sources[key][1][:, tokens] |= where
-        for edit, mask in sources.values():
-            mask = mask[self.rows, ..., None] if old.ndim == 4 else mask[self.rows]
-            new = edit.blended(old, adapt(self._take(edit.value, positions)))
-            old = torch.where(send(mask, self.device), new, old)
-        return position_first(kind, old)
-
-    def _hooked(
-        self, layer: int, held: Held, adapt: Callable[[Tensor], Tensor]
-    ) -> AbstractContextManager[None]:
-        def edited(kind: str, output: Tensor) -> Tensor:
-            if kind == "pattern":
-                return self._edited(layer, kind, held, output, adapt)
-            return self._edited(layer, kind, held, output)
-
-        kinds = [kind for kind in _IN_FINISH if self.edits[layer, kind]]
-        return changing(self.model, [(hook_name(k, layer), partial(edited, k)) for k in kinds])
+    def _edited(self, layer: int, kind: str, held: Held, activation: Tensor) -> Tensor:
+        """Make the edits in place. Every activation that comes here is the pack's own."""
+        for edit, tokens, mask in self._edits[layer, kind]:
+            if not (is_held := held.ravel()[tokens]).any():
+                continue
+            whole = position_first(kind, activation)
+            tokens = tokens[is_held]
+            mask = mask[:, is_held, :, None] if whole.ndim == 4 else mask[:, is_held, :1]
+            indices = [np.flatnonzero(held).searchsorted(tokens), tokens % held.shape[1], mask]
+            places, positions, where = send_together(indices, self.device)
+            old = whole[:, places]
+            new = edit.blended(old, self._in_rows(edit.value)[:, positions])
+            whole[:, places] = torch.where(where.bool(), new, old)
+        return activation
 
 
-def _select(value: Tensor, axis: int, index: Tensor | slice) -> Tensor:
-    if isinstance(index, slice):
-        return value.narrow(axis, index.start, index.stop - index.start)
-    return value.index_select(axis, index)
-
-
-def _visibility(
-    queries: Held, keys: Held
-) -> tuple[Int[np.ndarray, "old"], Int[np.ndarray, "key"], Bool[np.ndarray, "query key"]]:
-    """Return the unedited keys in use, every key's position, and which keys a query may see.
-
-    Whether one position may attend to another is left to the model's own mask.
-    """
-    askers, asked_at = np.nonzero(queries)
-    owners, new = np.nonzero(keys)
-    kept = ~keys[askers]
-    kept[:, max(N_CELLS, asked_at.max() + 1) :] = False
-    old = np.flatnonzero(kept.any(axis=0))
-    visible = np.concatenate([kept[:, old], askers[:, None] == owners], axis=1)
-    return old, np.concatenate([old, new]), visible
+def _by_position(held: Held, size: int) -> Iterator[Held]:
+    """Yield the tokens in about equal parts of about this size, each with whole positions."""
+    totals = held.sum(axis=0).cumsum()
+    parts = (totals - 1).clip(min=0) * -(-totals[-1] // size) // totals[-1]
+    for part in np.unique(parts[held.any(axis=0)]):
+        yield held & (parts == part)

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from sudoku_interp.engine.edits import (
     Edit,
-    Reach,
     Variant,
     as_changes,
     at_every_token,
@@ -24,16 +23,17 @@ from sudoku_interp.engine.edits import (
     position_first,
     require_one_outcome,
 )
-from sudoku_interp.engine.packing import KEPT_KINDS, Pack
+from sudoku_interp.engine.packing import KEPT_KINDS, Base, Pack
+from sudoku_interp.engine.reach import EditTable
 from sudoku_interp.engine.sites import EMBEDDING_KINDS, KEY_KINDS, KINDS, Site, hook_name
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.block import Rotation
-from sudoku_interp.model.devices import send
+from sudoku_interp.model.devices import send, send_together
 from sudoku_interp.model.fast_paths import what_is_changed
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import changing
 from sudoku_interp.model.measuring import measuring
-from sudoku_interp.model.memory import PACK_VARIANTS, pack_tokens, pair_batches
+from sudoku_interp.model.memory import pack_tokens, pack_variants, pair_batches, step_tokens
 from sudoku_interp.model.network import PositionIds
 from sudoku_interp.model.quick_pass import Start, quick_pass
 from sudoku_interp.model.record import require_seen
@@ -283,20 +283,24 @@ class Run:
             else:
                 yield from (self.from_columns(self.quickly(each)[0])[None] for each in group)
 
+    @torch.no_grad()
     def _packed(self, variants: list[Variant]) -> Iterator[Tensor]:
         model = self.model
         is_read = np.isin(np.arange(self.length), self.read)
         bias = model.attention_bias(self.tokens[:, N_CELLS:], self.ids)
-        reach = Reach.of(variants, model.cfg.n_layers, len(self.tokens), is_read)
-        for at in reach.packs(pack_tokens(model), PACK_VARIANTS):
-            some = reach[at]
-            count = len(variants[at])
+        base = Base(model, self.cache, bias, self.ids)
+        table = partial(EditTable, cfg=model.cfg, batch=len(self.tokens), is_read=is_read)
+        tokens = pack_tokens(model)
+        most = pack_variants(model, len(self.tokens) * len(self.columns))
+        for at in table(variants).variant_runs(tokens, most):
+            edits = table(variants[at])
+            count = at.stop - at.start
             logits = self._unedited[0].repeat(1, count, 1)
-            if some.rows.any():
-                pack = Pack(model, self.cache, bias, self.ids, variants[at], some)
-                changed = (pack.rows, some.queries[-1][:, is_read])
-                rows, tokens = (send(np.flatnonzero(flags), model.device) for flags in changed)
-                logits[rows[:, None], tokens] = model.read_out(pack.run())
+            for rows in edits.row_runs(tokens, step_tokens(model)):
+                pack = Pack(base, edits, rows)
+                if len(changed := np.flatnonzero(pack.reach.queries[-1][:, is_read])):
+                    index = send_together([rows[:, None], changed], model.device)
+                    logits[tuple(index)] = model.read_out(pack.run())
             yield self.from_columns(logits.unflatten(1, (count, -1)).transpose(0, 1))
 
 

@@ -71,11 +71,11 @@ class Site:
         if self.spans and self.kind in KEY_KINDS:
             raise InputError(f"{self.kind} has a value for each key, so it has no directions.")
 
-    @property
+    @cached_property
     def hook(self) -> str:
         return hook_name(self.kind, self.layer)
 
-    @property
+    @cached_property
     def spans(self) -> bool:
         """Whether the site is a direction, a subspace or a feature."""
         return any(part is not None for part in (self.direction, self.subspace, self.feature))

@@ -62,11 +62,11 @@ class Attention(nn.Module):
         if self.cfg.use_attn_result:
             result = einsum(z, self.W_O, "batch pos head d_head, head d_head d -> batch pos head d")
             return self.hook_result(result).sum(dim=2) + self.b_O
-        return self._write(z)
+        return self.write(z)
 
     def quickly(self, q: Heads, k: Heads, v: Heads, bias: Bias) -> Stream:
         """Return what `forward` does, without passing `hook_result`."""
-        return self._write(self.hook_z(self.attend(q, k, v, bias)))
+        return self.write(self.hook_z(self.attend(q, k, v, bias)))
 
     def attend(self, q: Heads, k: Heads, v: Heads, bias: Bias) -> Heads:
         """Return each head's output, by the fastest way that shows any hooks what they expect."""
@@ -94,5 +94,5 @@ class Attention(nn.Module):
             pattern = scores.softmax(dim=-1)
         return (dropout(self.hook_pattern(pattern), self._dropout_rate) @ v).transpose(1, 2)
 
-    def _write(self, z: Heads) -> Stream:
+    def write(self, z: Heads) -> Stream:
         return affine(z.flatten(2), self.W_O.flatten(0, 1), self.b_O, self.training)

@@ -13,7 +13,7 @@ from sudoku_interp.model.layers import MLP, LayerNorm, Stream
 
 #: Applies a position scheme's `rotate` to queries or keys. `hook_q` and `hook_k` come before it.
 Rotation = Callable[[Heads], Heads]
-Norm = Callable[[Stream], Stream]
+Step = Callable[[Stream], Stream]
 
 
 def unrotated(x: Heads) -> Heads:
@@ -59,7 +59,7 @@ class Block(nn.Module):
         else:
             q, k, v = self._project(resid, PARTS, self.ln1)
         attended = self.attn(rotate(q), rotate(k), v, bias)
-        return self._finish(resid, attended, self.ln1, self.ln2)
+        return self._finish(resid, attended, self.ln1, self.mlp, self.ln2)
 
     def project(self, resid: Stream, parts: tuple[Part, ...] = PARTS) -> list[Heads]:
         """Return the queries, keys and values of these positions, or only some of the three."""
@@ -67,11 +67,20 @@ class Block(nn.Module):
 
     def finish(self, resid: Stream, q: Heads, k: Heads, v: Heads, bias: Bias) -> Stream:
         """Attend from the positions of `resid` and `q` to all of `k` and `v`, then run the MLP."""
-        attended = self.attn.quickly(q, k, v, bias)
-        return self._finish(resid, attended, self.ln1.quickly, self.ln2.quickly)
+        return self.after_attention(resid, self.attn.quickly(q, k, v, bias), self.mlp)
 
-    def _project(self, resid: Stream, parts: tuple[Part, ...], ln1: Norm) -> list[Heads]:
-        x = ln1(resid) if self.cfg.norm == "pre" else resid
+    def after_attention(self, resid: Stream, attended: Stream, mlp: Step) -> Stream:
+        """Add what attention wrote, and then run `mlp`, which gives what the block's own does."""
+        return self._finish(resid, attended, self.ln1.quickly, mlp, self.ln2.quickly)
+
+    def attention_input(self, resid: Stream) -> Stream:
+        return self._attention_input(resid, self.ln1.quickly)
+
+    def _attention_input(self, resid: Stream, ln1: Step) -> Stream:
+        return ln1(resid) if self.cfg.norm == "pre" else resid
+
+    def _project(self, resid: Stream, parts: tuple[Part, ...], ln1: Step) -> list[Heads]:
+        x = self._attention_input(resid, ln1)
         return [self.attn.project(part, x) for part in parts]
 
     def _project_for_each_head(self, resid: Stream, part: Part) -> Heads:
@@ -80,11 +89,11 @@ class Block(nn.Module):
             x = getattr(owner, f"hook_{part}_input")(x)
         return self._project(x, (part,), self.ln1)[0]
 
-    def _finish(self, resid: Stream, attended: Stream, ln1: Norm, ln2: Norm) -> Stream:
+    def _finish(self, resid: Stream, attended: Stream, ln1: Step, mlp: Step, ln2: Step) -> Stream:
         pre_norm = self.cfg.norm == "pre"
         resid = resid + self.hook_attn_out(self.dropout(attended))
         resid = self.hook_resid_mid(resid if pre_norm else ln1(resid))
         x = self.hook_mlp_in(resid.clone()) if self.cfg.use_hook_mlp_in else resid
-        x = self.mlp(ln2(x) if pre_norm else x)
+        x = mlp(ln2(x) if pre_norm else x)
         resid = resid + self.hook_mlp_out(self.dropout(x))
         return self.hook_resid_post(resid if pre_norm else ln2(resid))

@@ -1,5 +1,6 @@
 """Choosing a device, and sending values to it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,15 @@ def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if not isinstance(values, Tensor):
         values = torch.as_tensor(np.ascontiguousarray(values), device="cpu")
     return values.to(device, non_blocking=device.type == "cuda")
+
+
+def send_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """Return arrays of indices or flags as integer tensors on the device, from one copy."""
+    if not arrays:
+        return []
+    joined = send(np.concatenate([each.ravel() for each in arrays], dtype=np.int64), device)
+    parts = joined.split([each.size for each in arrays])
+    return [part.view(each.shape) for part, each in zip(parts, arrays, strict=True)]
 
 
 def runs_eagerly_on_cpu(x: Tensor) -> bool:

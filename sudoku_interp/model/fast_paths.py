@@ -25,7 +25,8 @@ _COMPUTING = (
     *("__call__", "forward", "embed_grid", "embed_text", "embedding_rows", "position_ids"),
     *("grid_bias", "text_bias", "full_bias", "attention_bias", "rotary_positions", "each_block"),
     *("project", "finish", "weights", "attend", "quickly", "read_out"),
-    *("_project", "_project_for_each_head", "_finish", "_attend_by_products", "_write"),
+    *("attention_input", "_attention_input", "after_attention"),
+    *("_project", "_project_for_each_head", "_finish", "_attend_by_products", "write"),
 )
 _PARTS = (
     Block,

@@ -16,8 +16,11 @@ _GPU_SHARE: ContextVar[float] = ContextVar("share of a GPU", default=1.0)
 _CPU_GIGABYTES, _PART_OF_A_GPU = 2.0, 0.25
 #: On a CPU, larger batches leave the processor's caches and run slower.
 CPU_CHUNK = 128
-#: The most patches whose logits are held at once.
-PACK_VARIANTS = 64
+#: On a CPU, a pass over patches holds at most this many tokens, and works on this many at once.
+_CPU_PACK = 30_000
+_CPU_STEP = 4096
+#: With more variants than this, a pass spends more on planning than if it took more rows.
+_CPU_VARIANTS = 640
 
 
 @contextmanager
@@ -53,19 +56,43 @@ def _budget_bytes(model: Network) -> float:
     return total * _PART_OF_A_GPU * _GPU_SHARE.get()
 
 
-def pack_tokens(model: Network) -> int:
-    """How many tokens one pass over patches may recompute a layer. A GPU wants large passes."""
-    return model.cfg.n_ctx * (1 if model.device.type == "cpu" else 4)
+def _kept_and_working(model: Network) -> tuple[int, int]:
+    """Return the bytes of one pair's activations, and of one layer's temporaries.
 
-
-def _bytes_per_pair(model: Network) -> int:
-    """At worst every kind of site is kept for both sides, beside one layer's temporaries."""
+    At worst every kind of site is kept for both sides. A GPU gets more room for its passes over
+    patches, since it wants large ones.
+    """
     cfg = model.cfg
     width, patterns = max(cfg.d_model, cfg.n_heads * cfg.d_head), cfg.n_heads * cfg.n_ctx
     kept = 2 * cfg.n_layers * (9 * width + patterns)
-    packed = pack_tokens(model)
-    working = 12 * width + 3 * cfg.d_mlp + 4 * cfg.n_heads * (cfg.n_ctx + packed)
-    return (cfg.n_ctx * kept + packed * working) * cfg.dtype.itemsize
+    tokens = cfg.n_ctx * (1 if model.device.type == "cpu" else 4)
+    working = 12 * width + 3 * cfg.d_mlp + 4 * cfg.n_heads * (cfg.n_ctx + tokens)
+    return cfg.n_ctx * kept * cfg.dtype.itemsize, tokens * working * cfg.dtype.itemsize
+
+
+def _bytes_per_pair(model: Network) -> int:
+    return sum(_kept_and_working(model))
+
+
+def pack_tokens(model: Network) -> int:
+    """How many tokens one pass over patches may recompute a layer, counted over all its rows."""
+    cfg = model.cfg
+    kept, working = _kept_and_working(model)
+    width = max(cfg.d_model, cfg.n_heads * cfg.d_head)
+    each = 12 * width + 2 * cfg.d_mlp + 4 * cfg.n_heads * cfg.n_ctx
+    tokens = int(_budget_bytes(model) * working / (kept + working) / each / cfg.dtype.itemsize)
+    return min(tokens, _CPU_PACK) if model.device.type == "cpu" else tokens
+
+
+def step_tokens(model: Network) -> int:
+    """How many tokens of such a pass to work on at once. A CPU is slower on large tensors."""
+    return min(pack_tokens(model), _CPU_STEP) if model.device.type == "cpu" else pack_tokens(model)
+
+
+def pack_variants(model: Network, reads: int) -> int:
+    """How many variants' logits may be held at once, if each has them at this many tokens."""
+    most = max(1, pack_tokens(model) * model.cfg.d_model // (reads * model.cfg.d_vocab))
+    return min(most, _CPU_VARIANTS) if model.device.type == "cpu" else most
 
 
 def _bytes_per_reply(model: Network) -> int:

@@ -135,7 +135,7 @@ def test_no_hook_remains_after_an_exception(model, monkeypatch):
 
     monkeypatch.setattr(Edit, "blended", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        si.patch(model, Pairs(TWINS.blocked, TWINS.free), Site("z", 1, "readout", 0))
+        si.patch(model, Pairs(TWINS.blocked, TWINS.free), Site("mlp_out", 1, "readout"))
     assert not model.is_hooked()
 
 
