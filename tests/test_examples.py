@@ -15,9 +15,13 @@ from small_models import use_fast_2
 import sudoku_interp as si
 
 SCRIPTS = sorted(path for path in (ROOT / "probes").glob("*.py") if "__main__" in path.read_text())
+FOLDERS = ("probes", "probes/algorithm", "probes/cause")
+PUBLIC = sorted(path for folder in FOLDERS for path in (ROOT / folder).glob("*.py"))
+#: The notebooks of the three main probes.
+WITH_CIRCUITSVIS = ("2_attention", "3_patching", "4_rotation")
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("probes/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", PUBLIC, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_scripts_use_only_the_public_interface(script):
     source = script.read_text()
     assert "sudoku_interp." not in source
@@ -94,5 +98,8 @@ def test_notebooks_run_and_draw(tmp_path, path):
         output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
     ]
     assert sum("image/png" in str(data) for data in shown) >= 3
+    assert not [data for data in shown if "np.float" in data.get("text/plain", "")]
+    if path.stem in WITH_CIRCUITSVIS:
+        assert any("circuits-vis" in data.get("text/html", "") for data in shown)
     printed = [o for cell in notebook.cells for o in cell.get("outputs", []) if "text" in o]
     assert not [output["text"] for output in printed if "UserWarning" in output["text"]]
