@@ -4,7 +4,8 @@ import numpy as np
 from torch import Tensor
 
 from sudoku_interp.diagnosis.components import Components
-from sudoku_interp.diagnosis.records import HeadShift, Mechanism, PromptAttention, Symptom
+from sudoku_interp.diagnosis.mistakes import first_wrong_tokens
+from sudoku_interp.diagnosis.records import HeadShift, Mechanism, Mistakes, PromptAttention, Symptom
 from sudoku_interp.diagnosis.wrong_tokens import writing_role
 from sudoku_interp.engine.measure import activations
 from sudoku_interp.engine.runner import Run, as_numpy, in_batches
@@ -18,6 +19,24 @@ from sudoku_interp.tasks.formats import HIDDEN_SINGLE, Format
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.twins import Twins
 from sudoku_interp.tasks.vocabulary import to_words
+
+#: The example is one of this many twins.
+_CANDIDATES = 24
+
+
+def typical_example(
+    model: HookedSudokuTransformer, twins: Twins, lost: np.ndarray, mistakes: Mistakes | None
+) -> int:
+    """Return the twin to draw: one that makes the commonest mistake, and is otherwise ordinary.
+
+    `lost` is the attention to its blocker that each twin loses. Those nearest the median are tried.
+    """
+    ordinary = np.argsort(np.abs(lost - np.median(lost)), kind="stable")[:_CANDIDATES]
+    if not mistakes or not mistakes["wrong"]:
+        return int(ordinary[0])
+    first = first_wrong_tokens(model, twins.blocked[ordinary])[0]
+    commonest = twins.blocked.format.position(next(iter(mistakes["by_role"])))
+    return int(ordinary[np.argmax(2 * (first == commonest) + (first >= 0))])
 
 
 def _pattern_of_first_head(chosen: Components, writer: str) -> Site | None:

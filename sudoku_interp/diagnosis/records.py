@@ -179,7 +179,7 @@ class RotationRecord(TypedDict):
 class CircuitStep(TypedDict):
     name: str
     job: str
-    #: The role that a head reads most, with its attention there.
+    #: The role that a head at a word reads most, or one that it loses, with its attention there.
     reads: str | None
     within: NotRequired[float]
     held_out: NotRequired[float]
@@ -221,6 +221,8 @@ class PuzzlesRecord(TypedDict):
     use: str
     sample_seed: int
     n_twins: int
+    #: Set when a report before format 5 is read, if its two kinds of twins differ in geometry.
+    unmatched: NotRequired[bool]
 
 
 class Report(TypedDict):

@@ -1,12 +1,17 @@
 """Where a circuit's heads stop looking at what they read."""
 
+from typing import Any
+
 import numpy as np
 
 from sudoku_interp.circuits.node_result import CircuitResult
-from sudoku_interp.diagnosis.records import CircuitRecord, CircuitStep
+from sudoku_interp.diagnosis.records import CircuitRecord
 from sudoku_interp.diagnosis.shift import LEAST_SHIFT
-from sudoku_interp.methods.attention_patterns import attention_patterns
+from sudoku_interp.engine.sites import Site
+from sudoku_interp.engine.statistics import is_clear
+from sudoku_interp.methods.attention_patterns import AttentionResult, attention_patterns
 from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.sudoku.puzzles import Puzzles
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.roles import CELL_ROLES, EARLIER, OTHER_LINES
 from sudoku_interp.tasks.twins import Twins
@@ -20,6 +25,34 @@ def in_turns(sides: list[Twins]) -> Twins:
     return Twins(blocked[turns], free[turns], sides[0].line)
 
 
+def _attention(
+    seen: list[AttentionResult], site: Site, reads: list[str], puzzles: Puzzles
+) -> dict[str, Any]:
+    """Return a head's attention to what it reads most, unless it falls on another of its targets.
+
+    `seen` has the held-out problems first.
+    """
+    names = seen[0].role_names
+    after, *trained = (each.by_role()[site.layer, site.head] for each in seen)
+    before = np.mean(trained, axis=0)
+    targets = [names.index(OTHER_LINES if role == EARLIER else role) for role in reads]
+    targets += [int(before.mean(axis=-1).argmax()), names.index("blocker")]
+    lost = before - after
+    falling = [
+        target
+        for target in targets
+        if lost[target].mean() > 0
+        and is_clear(lost[target], puzzles, max(LEAST_SHIFT, before[target].mean() / 3))
+    ]
+    to = max(falling, key=lambda target: lost[target].mean(), default=targets[0])
+    return {
+        "reads": names[to],
+        "within": float(before[to].mean()),
+        "held_out": float(after[to].mean()),
+        "breaks": bool(falling),
+    }
+
+
 def describe_route(
     model: HookedSudokuTransformer,
     circuit: CircuitResult,
@@ -27,7 +60,7 @@ def describe_route(
     held_out: Twins,
     within: list[Twins],
 ) -> CircuitRecord:
-    """Return each component's job, and for a head at a word its attention to what it reads most."""
+    """Return each component's job, and for a head at a word its attention to one role."""
     asking = {s.role for s in circuit.sites if s.kind == "z"} - {*CELL_ROLES, EARLIER}
     seen = {
         role: [attention_patterns(model, side, role) for side in (held_out, *within)]
@@ -35,16 +68,9 @@ def describe_route(
     }
     steps = []
     for index, site in enumerate(circuit.sites):
-        step: CircuitStep = {"name": str(site), "job": circuit.job(index), "reads": None}
-        if site.kind == "z" and site.role in seen and (reads := circuit.reads(index)):
-            to = OTHER_LINES if reads[0] == EARLIER else reads[0]
-            after, *trained = (
-                float(r.by_role()[site.layer, site.head, r.role_names.index(to)].mean())
-                for r in seen[site.role]
-            )
-            before = float(np.mean(trained))
-            breaks = before - after >= max(LEAST_SHIFT, before / 3)
-            step |= {"reads": to, "within": before, "held_out": after, "breaks": breaks}
+        step: Any = {"name": str(site), "job": circuit.job(index), "reads": None}
+        if site.kind == "z" and site.role in seen:
+            step |= _attention(seen[site.role], site, circuit.reads(index), held_out.puzzles)
         steps.append(step)
     return {
         "case": case,

@@ -11,8 +11,8 @@ from sudoku_interp.diagnosis.components import (
     verdict_of,
 )
 from sudoku_interp.diagnosis.hypotheses import weigh_hypotheses
-from sudoku_interp.diagnosis.mechanism import between_problems, between_tasks
-from sudoku_interp.diagnosis.mistakes import first_mistakes, first_wrong_tokens
+from sudoku_interp.diagnosis.mechanism import between_problems, between_tasks, typical_example
+from sudoku_interp.diagnosis.mistakes import first_mistakes
 from sudoku_interp.diagnosis.records import (
     AttentionShift,
     CaseRecord,
@@ -101,9 +101,7 @@ def _pictures(study: Study) -> None:
         lost = trained.on_blockers(trained.blocker_layer) - held_out.on_blockers(
             trained.blocker_layer
         )
-        shown = int(np.argsort(lost)[int(0.9 * len(lost))])
-        if not worst.digit:
-            shown = int((first_wrong_tokens(model, twins.blocked)[0] >= 0).argmax())
+        shown = typical_example(model, twins, lost, study.cases[worst].get("mistakes"))
     results["figure-2"], study.example = figure_2(model, twins[shown]), twins[shown]
 
 

@@ -135,12 +135,13 @@ class AttentionResult(Result):
         return plot_attention(self, None if layer is None else self._layer(layer), head, ax)
 
     def circuitsvis(self, layer: int = -1, problem: int = 0) -> Widget:
-        """One layer's whole patterns in circuitsvis, offline, for one of the first six problems."""
+        """Whole patterns in circuitsvis, offline, for one of the first six problems.
+
+        It opens on `layer`, and a menu offers the others.
+        """
         check_int("problem", problem, 0, len(self.patterns) - 1)
-        layer = self._layer(layer)
-        return attention_widget(
-            self.patterns[problem, layer], token_labels(self.tokens[problem].tolist()), layer
-        )
+        labels = token_labels(self.tokens[problem].tolist())
+        return attention_widget(self.patterns[problem], labels, self._layer(layer))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -404,6 +405,7 @@ def plot_rotations(
             )
     figure.colorbar(image, ax=grid, shrink=0.7, pad=0.01, label="attention")
     who = f"layer {layer}, maximum over heads" if head is None else f"L{layer}H{head}"
-    figure.suptitle(f"Attention from {result.role} to the cells ({who})", size=11)
+    title = f"Attention from {result.role} to the cells ({who})"
+    figure.suptitle(f"{title}. The model was fed the right text up to each yes or no.", size=11)
     add_legend(figure)
     return style.whole(figure)

@@ -1,10 +1,12 @@
 document.querySelectorAll(".si-explorer:not([data-drawn])").forEach((root) => {
   const data = JSON.parse(root.dataset.source);
-  const state = { model: 0, leftTask: 0, rightTask: 0, patched: false, ...data.models[0].opening };
+  const state = { model: 0, rightTask: "asked", leftPatched: false, rightPatched: false, ...data.models[0].opening };
   const CELLS = 36, SIDES = ["left", "right"];
   const range = (n) => [...Array(n).keys()];
   const percent = (share) => `${Math.round(100 * share)}%`;
   const model = () => data.models[state.model];
+  const canPatch = (side) => Boolean(model().patch) && state[`${side}Task`] === "asked";
+  const viewOf = (side) => model().views[state[`${side}Patched`] ? "patched" : state[`${side}Task`]];
   // The controls are made once and only updated, so that none loses the keyboard's focus.
   const updates = [];
 
@@ -18,11 +20,11 @@ document.querySelectorAll(".si-explorer:not([data-drawn])").forEach((root) => {
   function choose(parent, text, key, options) {
     const label = add(parent, "label", "", `${text} `), select = add(label, "select");
     select.dataset.control = key;
-    select.onchange = () => change(key, Number(select.value));
+    select.onchange = () => change(key, key.endsWith("Task") ? select.value : Number(select.value));
     let shown;
     updates.push(() => {
-      if (shown !== state.model) select.replaceChildren(...options().map(([value, name]) => new Option(name, value)));
-      shown = state.model;
+      if (shown !== String(options())) select.replaceChildren(...options().map(([value, name]) => new Option(name, value)));
+      shown = String(options());
       select.value = state[key];
       label.hidden = key.endsWith("Task") && select.length < 2;
     });
@@ -31,8 +33,10 @@ document.querySelectorAll(".si-explorer:not([data-drawn])").forEach((root) => {
   function change(key, value) {
     state[key] = value;
     if (key === "model") Object.assign(state, { layer: model().opening.layer, head: model().opening.head });
-    if (!model().views.naked) state.leftTask = state.rightTask = 0;
-    if (!model().patch) state.patched = false;
+    for (const side of SIDES) {
+      if (!model().views[state[`${side}Task`]]) state[`${side}Task`] = "asked";
+      if (!canPatch(side)) state[`${side}Patched`] = false;
+    }
     updates.forEach((update) => update());
   }
 
@@ -74,20 +78,19 @@ document.querySelectorAll(".si-explorer:not([data-drawn])").forEach((root) => {
   }
 
   function drawSide(key, verdict, body) {
-    const isNaked = state[`${key}Task`] === 1, { views, finder } = model(), digit = state[key];
-    const view = isNaked ? views.naked : state.patched ? views.patched : views.asked;
+    const { views, finder } = model(), digit = state[key], view = viewOf(key);
     const { words, marks } = view.replies[digit - 1], truth = view.truths[digit - 1];
-    const from = view.roles.indexOf(state.role), mark = marks[from], goal = isNaked ? -1 : data.goal;
+    const from = view.roles.indexOf(state.role), mark = marks[from], goal = view.goal;
     const seen = weights(view, digit, state.layer, state.head, from);
     const isRight = words.every((word, at) => word === truth[at]);
     verdict.textContent = (isRight ? "✓ right" : "✗ wrong") + (view === views.patched ? ", patched" : "");
     body.replaceChildren();
 
     const name = state.head < 0 ? `Layer ${state.layer}'s maximum` : `L${state.layer}H${state.head}`;
-    const boards = add(body, "div"), onBlockers = (shares) => mark.blockers.map((at) => percent(shares[at])).join(" and ");
+    const boards = add(body, "div", "boards"), onBlockers = (shares) => mark.blockers.map((at) => percent(shares[at])).join(" and ");
     drawBoard(boards, "chosen", `${name} on the grid`, digit, seen, mark, goal);
-    if (finder && (finder[0] !== state.layer || finder[1] !== state.head)) {
-      const found = weights(view, digit, ...finder, from), title = `L${finder[0]}H${finder[1]}, which finds blockers`;
+    if (finder && state.role.endsWith("readout") && (finder[0] !== state.layer || finder[1] !== state.head)) {
+      const found = weights(view, digit, ...finder, from), title = `L${finder[0]}H${finder[1]} on the grid`;
       const frame = drawBoard(boards, "finder", title, digit, found, mark, goal);
       add(frame, "div", "", mark?.blockers.length ? `${onBlockers(found)} on the blocker` : "no blocker here");
     }
@@ -113,7 +116,9 @@ document.querySelectorAll(".si-explorer:not([data-drawn])").forEach((root) => {
     const facts = [`${percent(seen[CELLS + view.roles.indexOf("candidate")])} to the prompt's digit`];
     if (mark) facts.push(`${percent(seen[mark.queried])} to the queried cell`);
     if (mark?.blockers.length) facts.push(`${onBlockers(seen)} to the blocker`);
-    const summary = `From the boxed word, ${name} gives ${facts.join(", ")}.`;
+    const most = seen.indexOf(Math.max(...seen));
+    const place = most < CELLS ? `row ${Math.floor(most / 6) + 1}, column ${(most % 6) + 1} of the grid` : `word ${most - CELLS}, “${words[most - CELLS]}”`;
+    const summary = `From the boxed word, ${name} looks most at ${place} (${percent(seen[most])}). It gives ${facts.join(", ")}.`;
     add(column, "div", "summary", from < 0 ? "This task has no counterpart of the chosen word." : summary);
   }
 
@@ -121,33 +126,35 @@ document.querySelectorAll(".si-explorer:not([data-drawn])").forEach((root) => {
   root.replaceChildren();
   // JupyterLab would take the arrow keys and Enter for its own. Its shortcuts with a modifier still work.
   root.addEventListener("keydown", (event) => event.ctrlKey || event.metaKey || event.shiftKey || event.stopPropagation());
-  add(root, "div", "instruction", "Click a word to see where the head looks while the next word is chosen.");
+  add(root, "div", "instruction", "Click a word to see where the head looks from there. The deeper the blue, the more attention.");
   const controls = add(root, "div", "controls");
   choose(controls, "Model", "model", () => data.models.map(({ name }, index) => [index, name]));
   choose(controls, "Layer", "layer", () => range(model().layers).map((layer) => [layer, layer]));
   choose(controls, "Head", "head", () => [[-1, "maximum"], ...range(model().heads).map((h) => [h, h])]);
-  const label = add(controls, "label", "switch"), box = add(label, "input"), caption = add(label, "span");
-  Object.assign(box, { type: "checkbox", onchange: () => change("patched", box.checked) });
-  box.dataset.control = "patched";
-  updates.push(() => {
-    [label.hidden, box.checked] = [!model().patch, state.patched];
-    caption.textContent = ` Patch ${model().patch} from the Naked Single`;
-  });
 
   const sides = add(root, "div", "sides");
   for (const key of SIDES) {
     const side = add(sides, "div", `side ${key}`), heading = add(side, "div", "heading");
-    const kind = (digit) => (model().heldOut.includes(digit) ? "held out" : "trained");
-    choose(heading, "Task", `${key}Task`, () => [[0, "Hidden Single"], ...(model().views.naked ? [[1, "Naked Single"]] : [])]);
-    choose(heading, "Digit", key, () => range(6).map((d) => [d + 1, `${d + 1}, ${kind(d + 1)}`]));
-    const verdict = add(heading, "b"), body = add(side, "div", "body");
-    updates.push(() => drawSide(key, verdict, body));
+    const kind = (digit, { heldOut }) => (!heldOut?.length ? "" : heldOut.includes(digit) ? ", held out" : ", trained");
+    const tasks = () => Object.entries(model().views).filter(([task]) => task !== "patched");
+    choose(heading, "Task", `${key}Task`, () => tasks().map(([task, { name }]) => [task, name]));
+    choose(heading, "Digit", key, () => range(6).map((d) => [d + 1, `${d + 1}${kind(d + 1, viewOf(key))}`]));
+    // The switch stands between the verdict and the boards, which are what it changes.
+    const verdict = add(heading, "b"), label = add(side, "label", "switch"), body = add(side, "div", "body");
+    const box = add(label, "input"), caption = add(label, "span");
+    Object.assign(box, { type: "checkbox", onchange: () => change(`${key}Patched`, box.checked) });
+    box.dataset.control = `${key}Patched`;
+    updates.push(() => {
+      [label.hidden, box.checked, box.disabled] = [!model().patch, state[`${key}Patched`], !canPatch(key)];
+      caption.textContent = ` Patch ${model().patch} from the Naked Single`;
+      drawSide(key, verdict, body);
+    });
   }
 
   const legend = add(root, "div", "legend"), scale = add(legend, "span", "scale", "attention ");
   for (const weight of [0, 0.1, 0.25, 0.5, 1]) shade(add(scale, "span", "", percent(weight)), weight, "attention");
   add(legend, "span", "key queried", "queried cell");
-  if (data.goal >= 0) add(legend, "span", "key goal", "goal cell");
+  if (data.models[0].views.asked.goal >= 0) add(legend, "span", "key goal", "goal cell");
   add(legend, "span", "key blocker", "blocker");
   add(legend, "span", "wrong", "not the solver's word");
   updates.forEach((update) => update());

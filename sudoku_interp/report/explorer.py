@@ -1,7 +1,7 @@
 """One problem under every rotation, as each of some models answers it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,21 +9,24 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from sudoku_interp.diagnosis.records import Report
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.errors import InputError, check_type, listed
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.internals import unwrapped
-from sudoku_interp.model.record import held_out_digits
 from sudoku_interp.report.explorer_page import explorer_html, explorer_page
 from sudoku_interp.report.explorer_views import (
     ExplorerData,
     View,
     head_that_matters,
+    held_out_with,
+    nearest_trained,
     own_naked_singles,
     patched_view,
     plain_view,
 )
+from sudoku_interp.report.wording import PARTS
 from sudoku_interp.storage.files import PathLike, refuse_overwrite, write_bytes
 from sudoku_interp.sudoku.geometry import DIGITS
 from sudoku_interp.tasks.batch import Problem, Problems
@@ -94,7 +97,7 @@ def _stacked(arrays: Sequence[np.ndarray | None]) -> Any:
 
 
 def _name(site: Site) -> str:
-    part = {"z": "output", "mlp_out": "output", "pattern": "attention"}.get(site.kind, site.kind)
+    part = {**PARTS, "mlp_out": "output"}.get(site.kind, site.kind)
     return f"{site.unit}'s {part}"
 
 
@@ -105,7 +108,8 @@ def explore(
 
     A Hidden Single is shown beside its Naked Single, with a switch that patches the sites in
     `patch` from one into the other. By default that is the head which best restores held-out
-    digits on a few twins, if any head does. `patch=()` leaves the switch out.
+    digits on a few twins, if any head does. `patch=()` leaves the switch out. A problem that is
+    held out whatever its digit, such as a held-out row, is shown beside the nearest trained one.
 
     The page shows the model's own replies with wrong words flagged. Under a patch, a reply's fixed
     words are supplied. It needs no kernel or network, and its menus work by keyboard.
@@ -121,17 +125,20 @@ def explore(
     for site in given or ():
         check_type("each entry of patch", site, Site)
     rotations = Problems.of([one.with_digit(digit) for digit in DIGITS])
-    subtasks, patches, views = [], [], []
+    subtasks, neighbours, patches, views = [], [], [], []
     for _, model in named:
         naked = own_naked_singles(model, rotations)
         sites = given if given is not None else head_that_matters(model) if naked else []
+        trained = nearest_trained(model, rotations)
         subtasks.append(naked)
+        neighbours.append(trained)
         patches.append([{"layer": s.layer, "head": s.head, "name": _name(s)} for s in sites])
         views.append(
             {
                 "": plain_view(model, rotations),
                 "naked_": plain_view(model, naked) if naked else None,
                 "patched_": patched_view(model, rotations, sites) if sites else None,
+                "trained_": plain_view(model, trained) if trained else None,
             }
         )
     arrays = {
@@ -142,7 +149,7 @@ def explore(
     return Exploration(
         names=[name for name, _ in named],
         sizes=[[model.cfg.n_layers, model.cfg.n_heads] for _, model in named],
-        held_out_digits=[held_out_digits(model) for _, model in named],
+        held_out_digits=[held_out_with(model, rotations) for _, model in named],
         roles=list(one.format.roles),
         goal=int(one.goals[0]),
         grids=rotations.grids,
@@ -151,5 +158,19 @@ def explore(
         naked_roles=[list(naked.format.roles) if naked else [] for naked in subtasks],
         naked_truths=_stacked([naked.text if naked else None for naked in subtasks]),
         patches=patches,
+        trained_goals=[int(trained.goals[0]) if trained else None for trained in neighbours],
+        trained_truths=_stacked([trained.text if trained else None for trained in neighbours]),
         **arrays,
     )
+
+
+def opened_on_the_cause(exploration: Exploration, report: Report) -> Exploration:
+    """Return a report's explorer, so that it opens on the head which the report blames."""
+    focus = None
+    if (mechanism := report.get("mechanism")) and mechanism["head"]:
+        head = [int(number) for number in mechanism["head"].removeprefix("L").split("H")]
+        focus = {"head": head, "role": mechanism["role"]}
+    if report["puzzles"].get("unmatched") and report["cases"][0].get("attention"):
+        # These reports stored only held-out digits, though their example is held out with all.
+        exploration = replace(exploration, held_out_digits=[list(DIGITS)])
+    return replace(exploration, focus=focus)

@@ -47,47 +47,95 @@ def _view(
     }
 
 
-def _model(found: ExplorerData, index: int) -> dict[str, Any]:
+def _views(found: ExplorerData, index: int) -> dict[str, dict[str, Any]]:
+    """Return each problem that one side can show, with what its menus and board need to know."""
     (layers, heads), grids, roles = found.sizes[index], found.grids, found.roles
     own = np.s_[index, :, :layers, :heads]
-    views = {"asked": _view(grids, roles, found.truths, found.replies[index], found.attention[own])}
+    task = to_words(found.truths[0])[1]
+    asked = {
+        "name": task.replace("_", " ").title() if "task" in roles else "Naked Single",
+        "goal": found.goal,
+        "heldOut": found.held_out_digits[index],
+    }
+    views = {
+        "asked": asked
+        | _view(grids, roles, found.truths, found.replies[index], found.attention[own])
+    }
     if found.naked_roles and (naked := found.naked_roles[index]):
         texts = found.naked_truths[index], found.naked_replies[index]
         views["naked"] = _view(grids, naked, *texts, found.naked_attention[own])
+        views["naked"] |= {"name": "Naked Single", "goal": -1, "heldOut": None}
+    if found.trained_goals and (goal := found.trained_goals[index]) is not None:
+        texts = found.trained_truths[index], found.trained_replies[index]
+        views["trained"] = _view(grids, roles, *texts, found.trained_attention[own])
+        views["trained"] |= {"name": "Nearest trained problem", "goal": goal, "heldOut": None}
+    if found.patches and found.patches[index]:
+        texts = found.truths, found.patched_replies[index]
+        views["patched"] = asked | _view(grids, roles, *texts, found.patched_attention[own])
+    return views
+
+
+def _opening_word(found: ExplorerData, index: int, digit: int, blocked: list[int]) -> int:
+    """Return the word before the first wrong one, or a read-out whose cell has a blocker."""
+    roles = found.roles
+    if (role := (found.focus or {}).get("role")) in roles:
+        return roles.index(role)
+    wrong = np.flatnonzero(found.replies[index, digit - 1] != found.truths[digit - 1])
+    if len(wrong) and not roles[wrong[0]].endswith(".answer"):
+        return int(wrong[0]) - 1
+    readouts = [at for at, role in enumerate(roles) if role.endswith("readout")]
+    missed = [at for at in blocked if at + 1 in wrong]
+    return int([*missed, *blocked, *(wrong - 1), *readouts, len(roles) - 3][0])
+
+
+def _strongest(by_head: np.ndarray) -> list[int]:
+    return list(divmod(int(by_head.argmax()), by_head.shape[1]))
+
+
+def _model(found: ExplorerData, index: int) -> dict[str, Any]:
+    (layers, heads), views, focus = found.sizes[index], _views(found, index), found.focus or {}
+    own = np.s_[index, :, :layers, :heads]
     patch = found.patches[index] if found.patches else []
-    if patch:
-        reply = found.patched_replies[index]
-        views["patched"] = _view(grids, roles, found.truths, reply, found.patched_attention[own])
     held_out, wrong = found.held_out_digits[index], found.replies[index] != found.truths
     failing = max(held_out or DIGITS, key=lambda d: (wrong[d - 1].any(), d == found.digit))
-    others = [digit for digit in DIGITS if digit != failing and digit not in held_out]
-    working = min(others, key=lambda digit: wrong[digit - 1].any())
+    others = [digit for digit in DIGITS if digit != failing]
+    working = min(others, key=lambda digit: (digit in held_out, wrong[digit - 1].any()))
+
     marks = views["asked"]["replies"][working - 1]["marks"]
-    readouts = [at for at, role in enumerate(roles) if role.endswith("readout")]
-    blocked = [at for at in readouts if (marks[at] or {}).get("blockers")]
-    token = [*(np.flatnonzero(wrong[failing - 1]) - 1), *blocked, *readouts, len(marks) - 3][0]
-    seen = found.attention[own][working - 1].astype(float)
-    if patch and token in blocked:
-        # The head to watch is the one whose attention the patch brings back.
-        seen = found.patched_attention[own][failing - 1] - found.attention[own][failing - 1] * 1.0
-        blocked = [token]
-    on_blockers = np.zeros((layers, heads))
-    for at in blocked:
-        on_blockers += seen[:, :, at, marks[at]["blockers"]].sum(axis=-1)
-    finder = list(divmod(int(on_blockers.argmax()), heads)) if blocked else None
-    patched = [[site["layer"], site["head"]] for site in patch if site["head"] is not None]
-    layer, head = [*patched, finder or [layers - 1, -1]][0]
+    blocked = [
+        at
+        for at, (role, mark) in enumerate(zip(found.roles, marks, strict=True))
+        if role.endswith("readout") and mark and mark["blockers"]
+        if not found.grids[0, mark["queried"]]
+    ]
+    word = _opening_word(found, index, failing, blocked)
+    seen = found.attention[own].astype(float)
+    # With a patch, the head to watch is the one whose attention the patch brings back.
+    watched = (found.patched_attention[own] - seen)[failing - 1] if patch else seen[working - 1]
+    on_blockers = [watched[:, :, at, marks[at]["blockers"]].sum(axis=-1) for at in blocked]
+    finder = _strongest(np.sum(on_blockers, axis=0)) if blocked else None
+
+    choices = [focus.get("head")]
+    choices += [[site["layer"], site["head"]] for site in patch if site["head"] is not None]
+    if "trained" in views and word not in blocked:
+        differs = np.flatnonzero(found.trained_truths[index, 0] != found.truths[0])
+        choices.append(_strongest(seen[failing - 1, :, :, word][..., N_CELLS + differs].sum(-1)))
+    layer, head = next(filter(None, [*choices, finder, [layers - 1, -1]]))
+    beside = next((name for name in ("trained", "naked") if name in views), "asked")
     return {
         "name": found.names[index],
         "layers": layers,
         "heads": heads,
-        "heldOut": held_out,
         "views": views,
         "patch": " and ".join(dict.fromkeys(site["name"] for site in patch)),
         "finder": finder,
         "opening": {
-            **{"layer": layer, "head": head, "role": roles[token], "right": failing},
-            **({"left": failing, "leftTask": 1} if "naked" in views else {"left": working}),
+            "layer": layer,
+            "head": head,
+            "role": found.roles[word],
+            "leftTask": beside,
+            "left": working if beside == "asked" else failing,
+            "right": failing,
         },
     }
 
@@ -95,7 +143,6 @@ def _model(found: ExplorerData, index: int) -> dict[str, Any]:
 def explorer_html(found: ExplorerData) -> str:
     data = {
         "models": [_model(found, index) for index in range(len(found.names))],
-        "goal": found.goal,
         "grids": found.grids.tolist(),
         "levels": LEVELS,
     }

@@ -20,11 +20,12 @@ from sudoku_interp.methods.cross_task_patching import at_every_line, naked_twins
 from sudoku_interp.methods.patch_result import less_leakage
 from sudoku_interp.model.generation import generate
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.record import condition_of, has_condition, require_seen
+from sudoku_interp.model.record import condition_of, has_condition, held_out_digits, require_seen
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.conditions import as_own_naked_singles
 from sudoku_interp.tasks.formats import HIDDEN_SINGLE
+from sudoku_interp.tasks.generate import every_hidden_single
 from sudoku_interp.tasks.pairs import Pairs, TokenPairs
 from sudoku_interp.tasks.twins import Twins, make_twins
 
@@ -46,8 +47,9 @@ class ExplorerData:
     """The views of several models, as an exploration stores them."""
 
     names: list[str]
-    #: Each model's numbers of layers and heads, and its held-out digits.
+    #: Each model's numbers of layers and heads.
     sizes: list[list[int]]
+    #: For each model, the digits with which this problem is held out: all six, in a held-out row.
     held_out_digits: list[list[int]]
     roles: list[str]
     #: The goal cell's index in reading order, or -1.
@@ -69,6 +71,14 @@ class ExplorerData:
     patches: list[list[dict[str, Any]]] | None = None
     patched_replies: Any = None
     patched_attention: Any = None
+    #: The same for the nearest trained problem, where all six digits are held out. Otherwise a
+    #: model's goal cell is None.
+    trained_goals: list[int | None] | None = None
+    trained_truths: Any = None
+    trained_replies: Any = None
+    trained_attention: Any = None
+    #: The "head" that a diagnosis blames, as its layer and number, and the "role" to look from.
+    focus: dict[str, Any] | None = None
 
 
 def _view(
@@ -101,6 +111,29 @@ def own_naked_singles(model: HookedSudokuTransformer, problems: Problems) -> Pro
         return None
     condition = condition_of(model)
     return as_own_naked_singles(condition, problems) if condition.has_subtasks else None
+
+
+def held_out_with(model: HookedSudokuTransformer, rotations: Problems) -> list[int]:
+    """Return the model's held-out digits, or those with which its split holds this problem out."""
+    if rotations.format.task != HIDDEN_SINGLE.task or not has_condition(model):
+        return held_out_digits(model)
+    return rotations.digits[condition_of(model).split.holds_out(rotations)].tolist()
+
+
+def nearest_trained(model: HookedSudokuTransformer, rotations: Problems) -> Problems | None:
+    """Return the trained problem on the same grid that differs least, if no rotation is trained."""
+    if len(held_out_with(model, rotations)) < len(rotations):
+        return None
+    others = every_hidden_single(rotations.grids[:1], steps=bool(rotations.format.lines))
+    is_trained = condition_of(model).split.trained.contains(others)
+    others = others[is_trained & (others.digits == rotations.digits[0])]
+    if not len(others):
+        return None
+    prompt = slice(rotations.format.position("candidate"))
+    nearest = others[
+        (others.text != rotations.text[0])[:, prompt].sum(axis=1).argmin(keepdims=True)
+    ]
+    return Problems.of([nearest.with_digit(digit) for digit in rotations.digits.tolist()])
 
 
 def patched_view(model: HookedSudokuTransformer, problems: Problems, sites: Sequence[Site]) -> View:

@@ -10,7 +10,7 @@ from sudoku_interp.methods.cross_task_patching import at_every_line
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.measuring import check_model
 from sudoku_interp.report.diagnosis import Diagnosis
-from sudoku_interp.report.explorer import explore
+from sudoku_interp.report.explorer import explore, opened_on_the_cause
 from sudoku_interp.report.narrator import write_finding, write_headline
 from sudoku_interp.report.sentences.follow_up import describe_sources
 from sudoku_interp.sudoku.grid import Grid
@@ -68,4 +68,5 @@ def _add_explorer(study: Study) -> None:
     chosen = study.chosen.get(study.worst, ()) if study.worst else ()
     if at_every_line(study.model, chosen) is None:
         chosen = ()
-    study.results["explorer"] = explore(study.model, problems[0], patch=chosen)
+    exploration = explore(study.model, problems[0], patch=chosen)
+    study.results["explorer"] = opened_on_the_cause(exploration, study.report)

@@ -7,7 +7,7 @@ its picture.
 from dataclasses import replace
 
 from sudoku_interp.diagnosis.records import CaseRecord, Report
-from sudoku_interp.report.sentences import Sentence, accuracy, cause, follow_up
+from sudoku_interp.report.sentences import Sentence, accuracy, cause, circuit, follow_up
 
 MOST_WORDS = 90
 
@@ -21,7 +21,7 @@ _FOR_EACH_CASE = {
     "Attention": cause.attention,
     "Cause": cause.hypotheses,
 }
-_CLOSING = {"Circuit": follow_up.circuit, "Edit": follow_up.edit, "Method": follow_up.method}
+_CLOSING = {"Circuit": circuit.circuit, "Edit": follow_up.edit, "Method": follow_up.method}
 
 Paragraphs = dict[tuple[str, str | None], str]
 

@@ -66,8 +66,8 @@ def logits(estimate: Estimate) -> str:
     return "{value:.1f} ({low:.1f} to {high:.1f})".format(**estimate)
 
 
-def and_list(items: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+def and_list(items: list[str], word: str = "and") -> str:
+    return f" {word} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def describe_role(role: str) -> str:
@@ -96,27 +96,3 @@ def describe_component(part: Component) -> str:
     """Return words such as "L1H3's key at the prompt's digit"."""
     kind = "" if part["head"] is None else f"'s {PARTS[part['kind']]}"
     return f"{name_unit(part)}{kind} at {describe_role(part['role'])}"
-
-
-#: Short enough for an axis. Roles that are plain words already are left as they are.
-_LABELS = {
-    "sos": "start",
-    "eos": "end",
-    "readout": "read-out",
-    "candidate": "prompt's digit",
-    "goal_word": '"goal_cell"',
-    "house_word": '"house_type"',
-    "digit_word": '"digit"',
-    "row_word": '"row"',
-    "column_word": '"column"',
-    "solution_word": '"solution"',
-    "goal_row_word": 'goal\'s "row"',
-    "goal_column_word": 'goal\'s "column"',
-}
-
-
-def label_role(role: str) -> str:
-    """Return a role in words that fit on an axis, such as "line 2 read-out"."""
-    line, _, part = role.rpartition(".")
-    label = _LABELS.get(part, part.replace("_", " "))
-    return f"line {line.removeprefix('line')} {label}" if line else label

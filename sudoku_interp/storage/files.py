@@ -26,8 +26,8 @@ VERSIONS = {
     "checkpoint": 4,
     "run": 5,
     "run-state": 3,
-    "result": 3,
-    "report": 4,
+    "result": 4,
+    "report": 5,
     "sweep": 2,
     "sweep-job": 4,
 }

@@ -1,6 +1,6 @@
 """Bring the header of a file from an earlier release up to today's meaning.
 
-Up to the versions here, a condition could not leave a setting to its recipe, no model recorded
+In the earliest versions, a condition could not leave a setting to its recipe, no model recorded
 more than its last training, and "within" and "held_out" named the usual Hidden Singles.
 """
 
@@ -16,9 +16,9 @@ _DROPPED_FIELDS = {("ComparisonResult", "shuffled")}
 
 def migrate(kind: str, version: int, header: Header) -> None:
     """Change `header` in place. A field that is merely absent takes its default elsewhere."""
-    last, change = _CHANGES.get(kind, (0, None))
-    if change and version <= last:
-        change(header)
+    for name, last, change in _CHANGES:
+        if name == kind and version <= last:
+            change(header)
 
 
 def result_fields(kind: str, stored: Header) -> Header:
@@ -77,6 +77,12 @@ def _report(report: Header) -> None:
     report.setdefault("edit", None)
 
 
+def _unmatched_twins(report: Header) -> None:
+    # Only a held-out digit was compared with its own rotations. Other splits drew two samples.
+    if any(not case["digit"] for case in report["cases"]):
+        report["puzzles"]["unmatched"] = True
+
+
 def _sweep(index: Header) -> None:
     # The `paper` recipe read the paper otherwise, and a sweep keeps the recipe that it began with.
     if "paper" in index.get("recipes", {}):
@@ -97,13 +103,14 @@ def _sweep_job(job: Header) -> None:
         columns["problems"] = list(map(kind_of_problems, columns["set"]))
 
 
-#: For each format, its last version with the old meanings, and what to do about them.
-_CHANGES: dict[str, tuple[int, Callable[[Header], None]]] = {
-    "checkpoint": (3, _checkpoint),
-    "run": (4, _run),
-    "run-state": (2, _run_state),
-    "result": (2, _result),
-    "report": (3, _report),
-    "sweep": (1, _sweep),
-    "sweep-job": (3, _sweep_job),
-}
+#: A format, its last version with an old meaning, and what to do about that. Oldest first.
+_CHANGES: tuple[tuple[str, int, Callable[[Header], None]], ...] = (
+    ("checkpoint", 3, _checkpoint),
+    ("run", 4, _run),
+    ("run-state", 2, _run_state),
+    ("result", 2, _result),
+    ("report", 3, _report),
+    ("report", 4, _unmatched_twins),
+    ("sweep", 1, _sweep),
+    ("sweep-job", 3, _sweep_job),
+)

@@ -135,3 +135,6 @@ def test_a_saved_circuitsvis_view_draws_itself(model, page, tmp_path):
         view.save_html(path)
     page.goto(path.as_uri())
     page.wait_for_selector("text=L2H1")
+    page.select_option("select", "0")
+    page.wait_for_selector("text=L0H1")
+    assert "L2H" not in page.inner_text("body")

@@ -53,7 +53,7 @@ def test_clicks_change_what_is_drawn(exploration, page, tmp_path):
     exploration.save_html(tmp_path / "page.html")
     page.goto((tmp_path / "page.html").as_uri())
     assert page.locator(".left .wrong").count() == 0 < page.locator(".right .wrong").count()
-    page.select_option('[data-control="leftTask"]', "0")
+    page.select_option('[data-control="leftTask"]', "asked")
     page.select_option('[data-control="left"]', "1")
     page.click('.left [data-at="20"]')
     page.select_option('[data-control="layer"]', "1")
@@ -75,13 +75,13 @@ def test_it_opens_on_the_fault_and_the_switch_brings_attention_back(exploration,
     exploration.save_html(tmp_path / "page.html")
     page.goto((tmp_path / "page.html").as_uri())
     chosen = [page.input_value(f'[data-control="{k}"]') for k in ("layer", "head", "leftTask")]
-    assert chosen == ["0", "0", "1"]
+    assert chosen == ["0", "0", "naked"]
     assert "100% to the prompt's digit" in page.inner_text(".left .summary")
     assert page.inner_text(".left .chosen .rows").split() == list("123456")
     assert "L1H0" in page.inner_text(".right .finder")
     blocker = ".right .finder .blocker"
     assert (weight(page, blocker), page.inner_text(".right .heading b")) == (0, "✗ wrong")
-    page.focus('[data-control="patched"]')
+    page.focus('[data-control="rightPatched"]')
     page.keyboard.press("Space")
     assert weight(page, blocker) >= 0.5
     assert page.inner_text(".right .heading b") == "✓ right, patched"
@@ -105,24 +105,31 @@ def test_every_format_is_drawn(trained, page, tmp_path, problem):
     assert page.locator(".left .token").count() == len(problem.roles)
 
 
-@pytest.fixture(scope="module")
-def report(trained, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("report")
-    si.localise(trained, n_twins=2).save(folder)
-    return folder / "report.html"
-
-
 @pytest.mark.slow
-def test_the_report_draws_its_pictures_and_widgets(report, page):
-    page.goto(report.as_uri())
-    page.evaluate("document.querySelectorAll('details').forEach((fold) => (fold.open = true))")
-    page.wait_for_selector("canvas")
-    assert page.evaluate("[...document.images].filter((i) => i.naturalWidth > 100).length") >= 5
-    before = page.inner_text(".left .summary")
-    page.click('.right [data-at="10"]')
-    assert before != page.inner_text(".left .summary")
-    page.set_viewport_size({"width": 400, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") == 400
-    assert page.evaluate(
-        "[...document.querySelectorAll('nav a')].every((a) => document.querySelector(a.hash))"
-    )
+@pytest.mark.parametrize("width", [400, 700, 1280])
+def test_the_switch_and_all_that_it_changes_fit_in_a_short_window(
+    exploration, page, tmp_path, width
+):
+    exploration.save_html(tmp_path / "page.html")
+    page.set_viewport_size({"width": width, "height": 400})
+    page.goto((tmp_path / "page.html").as_uri())
+    boxes = [
+        page.locator(f".right {part}").bounding_box()
+        for part in (".heading b", ".switch", ".chosen", ".finder")
+    ]
+    assert max(box["y"] + box["height"] for box in boxes) - min(box["y"] for box in boxes) < 320
+
+
+@pytest.mark.parametrize("name", ["columns-simultaneous", "rows-simultaneous"])
+def test_a_held_out_row_or_column_is_shown_beside_its_nearest_trained_problem(name):
+    model, split = tiny_model().declare_training(name), si.CONDITIONS[name].split
+    held_out, trained = (si.hidden_singles(1, s)[0] for s in (split.held_out, split.trained))
+    found = si.explore(model, held_out)
+    assert found.to_frame()["held_out"].all()
+    differs = (found.trained_truths[0] != found.truths)[:, :11].any(axis=0)
+    changed = {found.roles[at] for at in np.flatnonzero(differs)}
+    # The goal's column changes too if no other cell of that column can take the digit.
+    assert changed - {"goal_column"} == {"house" if split.kind == "columns" else "goal_row"}
+    found = si.explore(model, trained)
+    assert not found.to_frame()["held_out"].any()
+    assert found.trained_goals == [None]

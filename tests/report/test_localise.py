@@ -91,11 +91,11 @@ def test_the_report_saves_loads_and_needs_no_network(tmp_path, diagnosis):
     )
     assert "<script>alert" not in page
     assert "&lt;script&gt;alert" in page
-    assert page.count("data:image/png") >= 8
+    assert page.count("<figure") >= 6
     assert not re.search(
         r"""(src|href)=["']?(https?:)?//""", re.sub(r"(?s)<script.*</script>", "", page)
     )
-    assert stored["format_version"] == 4
+    assert stored["format_version"] == 5
     assert stored["headline"] == diagnosis.headline
     assert si.Diagnosis.load(tmp_path).report["cases"] == diagnosis.report["cases"]
     with pytest.raises(InputError, match="already holds a report"):
@@ -120,7 +120,7 @@ def test_it_runs_what_applies_to_any_condition(tmp_path, name):
     assert {"accuracy", "figure-2", "rotation"} <= set(found.results)
     assert any(key.startswith("patching") for key in found.results) == condition.has_subtasks
     assert ("never trained on Naked Singles" in found.finding) != condition.has_subtasks
-    assert "Each head ablated" in found.to_html()
+    assert "si-explorer" in found.to_html()
     assert "has not learned" in found.headline
 
 

@@ -40,8 +40,8 @@ def test_the_headline_says_what_the_numbers_say(stored):
     report = copy.deepcopy(stored)
     assert "The cause is head L0H0." in write_headline(report)
     assert "L1H0 then misses" in write_headline(report)
-    assert "Digit 4 has the same cause." in write_headline(report)
     report["mechanism"]["symptom"] = None
+    assert "Digit 4 has the same cause." in write_headline(report)
     report["cases"][1]["repair"]["components"][0]["head"] = 4
     assert "symptom" not in write_headline(report)
     assert "Digit 4 is traced to L0H4." in write_headline(report)
@@ -70,7 +70,8 @@ def test_a_sentence_changes_with_its_record_and_no_other_does(stored):
     report["cases"][1]["repair"]["recovery"] = {"value": 0.81, "low": 0.72, "high": 0.93}
     (changed,) = set(narrate(report)) - set(narrate(stored))
     assert (changed.topic, changed.case, changed.rank) == ("Patching", "digit 4", None)
-    assert "closes 81% of digit 4's gap (95% interval: 72 to 93)" in changed.text
+    assert "closes 81% (95% interval: 72 to 93) of digit 4's" in changed.text
+    assert changed.text.endswith("-logit gap.")
 
 
 def test_a_version_1_report_is_told_with_the_verdict_that_it_kept(tmp_path):

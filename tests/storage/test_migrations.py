@@ -14,12 +14,12 @@ import sudoku_interp as si
 from sudoku_interp.storage import files
 from sudoku_interp.training.folder import RunFolder
 
-OLD, NEW = (ROOT / "tests" / "stored" / f"version-{number}" for number in (4, 5))
+OLD, NEW, NEWEST = (ROOT / "tests" / "stored" / f"version-{number}" for number in (4, 5, 6))
 load = si.HookedSudokuTransformer.from_pretrained
 
 
 def test_each_format_has_a_sample_at_its_present_version():
-    texts = [path.read_bytes() for path in NEW.rglob("*.*")]
+    texts = [path.read_bytes() for folder in (NEW, NEWEST) for path in folder.rglob("*.*")]
     for kind, version in files.VERSIONS.items():
         stamp = f'"format":"sudoku-interp/{kind}","format_version":{version},'.encode()
         assert any(stamp in text.translate(None, b"\\ \n") for text in texts), kind
@@ -88,3 +88,20 @@ def test_a_reports_final_answers_are_strict_or_absent():
     assert "Strict Hidden Singles" not in old.to_html()
     assert new.report["cases"][0]["final_answer"]["value"] < 0.8
     assert "Strict Hidden Singles" in new.to_html()
+
+
+def test_an_earlier_report_on_columns_keeps_its_numbers_but_compares_no_attention():
+    diagnosis = si.Diagnosis.load(NEW / "report-columns")
+    assert diagnosis.report["cases"][0]["attention"]["blocker"]["loss"]["clear"]
+    assert "attention falls" in diagnosis.finding
+    page = diagnosis.to_html()
+    assert "attention falls" not in page
+    assert "attention to the blocker" not in page
+    assert "their attention is not compared" in page
+    assert "unmatched" not in si.Diagnosis.load(NEW / "report").report["puzzles"]
+
+
+def test_a_stored_explorer_keeps_its_trained_problem():
+    found = si.Exploration.load(NEWEST / "explorer.safetensors")
+    assert found.held_out_digits == [[1, 2, 3, 4, 5, 6]]
+    assert "Nearest trained problem" in found._repr_html_()

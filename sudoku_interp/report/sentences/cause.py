@@ -94,7 +94,8 @@ def _how(case: CaseRecord, mechanism: Mechanism | None, is_alone: bool) -> str |
     verdicts = {row["hypothesis"]: row["verdict"] for row in case.get("hypotheses") or []}
     if mechanism and mechanism["prompts"] and verdicts.get("addressing") != "refuted":
         naked, hidden = mechanism["prompts"]
-        subject = "It" if is_alone else mechanism["head"]
+        head = "it" if is_alone else mechanism["head"]
+        subject = f"From {describe_role(mechanism['role'])}, {head}"
         place = favourite(hidden)
         # A prompt ends with its digit.
         digit = len(naked["words"]) - 1
@@ -102,8 +103,8 @@ def _how(case: CaseRecord, mechanism: Mechanism | None, is_alone: bool) -> str |
             target = hidden["words"][place] if isinstance(place, int) else place
             if place == digit == favourite(naked):
                 return (
-                    f"{subject} looks at word {digit}, which is the digit in a Naked Single (the "
-                    f"subtask) but {target} in a Hidden Single."
+                    f"{subject} looks most at word {digit}, which is the digit in a Naked Single "
+                    f"(the subtask) but {target} in a Hidden Single."
                 )
             if place != len(hidden["words"]) - 1:
                 target = f"word {place}, {target}," if isinstance(place, int) else target
@@ -137,7 +138,7 @@ def _confirmation(
 
 
 def _share_of(share: Estimate, whole: str) -> str:
-    return f"{rate(share['value'], 0)} of {whole} (95% interval: {bounds(share)})"
+    return f"{rate(share['value'], 0)} (95% interval: {bounds(share)}) of {whole}"
 
 
 def wrong_token(report: Report, case: CaseRecord) -> Iterator[Sentence]:
@@ -145,8 +146,8 @@ def wrong_token(report: Report, case: CaseRecord) -> Iterator[Sentence]:
     found = case.get("wrong_token")
     if not found:
         return
-    written = " or ".join(found["written"])
-    yield Sentence(f"At {describe_role(found['role'])}, the model writes {written}.")
+    written = and_list(sorted(found["written"]), "or")
+    yield Sentence(f"At {describe_role(found['role'])}, the model wrongly writes {written}.")
     if not found["recovery"]:
         yield Sentence("Those problems differ too little from trained ones to take shares.")
         return
@@ -168,7 +169,8 @@ def patching(report: Report, case: CaseRecord) -> Iterator[Sentence]:
     if not found["recovery"]:
         yield Sentence(f"{gap}, which is too little to take shares of.")
         return
-    share = _share_of(found["recovery"], f"{case['name']}'s gap" if case["digit"] else "the gap")
+    owner = f"{case['name']}'s" if case["digit"] else "the"
+    share = _share_of(found["recovery"], f"{owner} {found['gap']['value']:.0f}-logit gap")
     yield Sentence(f"{gap}.")
     yield from _confirmation(report, case, found, f"from a Naked Single closes {share}")
     if on_all_lines := found["recovery_on_all_lines"]:
@@ -183,7 +185,7 @@ def patching(report: Report, case: CaseRecord) -> Iterator[Sentence]:
         yield Sentence("But that gap is in the yes or no, and most mistakes lie elsewhere.")
 
 
-def _loses_attention(head: HeadShift) -> bool:
+def loses_attention(head: HeadShift) -> bool:
     return head["loss"]["clear"] and head["loss"]["change"]["value"] < 0
 
 
@@ -191,20 +193,25 @@ def _loss(head: HeadShift) -> Sentence:
     loss = head["loss"]
     points = f"{-100 * loss['change']['high']:.0f} to {-100 * loss['change']['low']:.0f} points"
     return Sentence(
-        f"From the read-out, {_name_head(head)}'s attention to {describe_role(loss['to'])} falls "
-        f"from {rate(loss['within'], 0)} within distribution to {rate(loss['held_out'], 0)} "
+        f"From the read-out, {_name_head(head)}'s mean attention to the blocker falls from "
+        f"{rate(loss['within'], 0)} within distribution to {rate(loss['held_out'], 0)} "
         f"(by {points})."
     )
 
 
 def attention(report: Report, case: CaseRecord) -> Iterator[Sentence]:
-    """Say which heads look away on held-out problems, and whether the patch brings one back."""
+    """Say which head loses the blocker on held-out problems, and if the patch brings it back."""
     shift = case.get("attention")
-    if not shift:
+    if not shift or report["puzzles"].get("unmatched"):
         return
     finder = shift["blocker"]
     mechanism = report.get("mechanism") if case is report["cases"][0] else None
-    if _loses_attention(finder):
+    if not case["digit"]:
+        yield Sentence(
+            f"Attention was compared on {shift['n']} held-out twins, and as many trained ones with "
+            "the same line and the blocker in the same houses."
+        )
+    if loses_attention(finder):
         yield _loss(finder)
         if finder["gain"]["clear"] and finder["gain"]["change"]["value"] > 0:
             yield Sentence(f"It goes most to {describe_role(finder['gain']['to'])} instead.")
@@ -213,7 +220,6 @@ def attention(report: Report, case: CaseRecord) -> Iterator[Sentence]:
     if mechanism and mechanism["symptom"]:
         patched = rate(mechanism["symptom"]["patched"], 0)
         yield Sentence(f"With the chosen components patched, the blocker gets {patched} again.")
-    yield from (_loss(head) for head in shift["others"][:1] if _loses_attention(head))
 
 
 def hypotheses(report: Report, case: CaseRecord) -> Iterator[Sentence]:

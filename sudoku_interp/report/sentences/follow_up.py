@@ -1,4 +1,4 @@
-"""The circuit, the edit of the weights, and how the diagnosis was made."""
+"""The edit of the weights, and how the diagnosis was made."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,32 +8,8 @@ from sudoku_interp.diagnosis.sources import Sources
 from sudoku_interp.engine.statistics import accuracy_interval
 from sudoku_interp.extras.editing.repair import USUAL_PUZZLES
 from sudoku_interp.report.sentences import Sentence
-from sudoku_interp.report.wording import and_list, describe_role, describe_site, percent, rate
+from sudoku_interp.report.wording import and_list, percent, rate
 from sudoku_interp.tasks.conditions import STRICT_SETS, USUAL_SETS
-
-
-def circuit(report: Report) -> Iterator[Sentence]:
-    """Say how faithful the circuit is, and which of its heads look away on the worst case."""
-    found = report["circuit"]
-    if not found:
-        return
-    steps = found["steps"]
-    kept = percent(found["faithfulness"]) if found["faithfulness"] else "an unclear share"
-    yield Sentence(
-        f"Within distribution, {len(steps)} components keep {kept} of the twin difference."
-    )
-    if finders := [step["name"] for step in steps if step["job"] == "finds the blocker"]:
-        yield Sentence(f"The blocker is found by {and_list(list(map(describe_site, finders)))}.")
-    broken = [
-        f"{describe_site(step['name'])} (to {describe_role(step['reads'])}, from "
-        f"{rate(step['within'], 0)} to {rate(step['held_out'], 0)})"
-        for step in steps
-        if step.get("breaks") and step["reads"]
-    ]
-    if broken:
-        yield Sentence(f"On {found['case']}, attention falls first in {and_list(broken[:2])}.")
-    else:
-        yield Sentence(f"On {found['case']}, each of its heads still looks at what it reads.")
 
 
 def edit(report: Report) -> Iterator[Sentence]:
@@ -95,6 +71,11 @@ def method(report: Report) -> Iterator[Sentence]:
         yield Sentence(f"It was measured on your {given} {'grids' if given > 1 else 'grid'}.")
     yield Sentence(puzzles["use"])
     yield Sentence(f"The sample seed was {puzzles['sample_seed']}.")
+    if puzzles.get("unmatched"):
+        yield Sentence(
+            "An earlier release made this report. Its held-out and trained twins differ in the "
+            "blocker's house, so their attention is not compared, and their gap may mislead."
+        )
     by_reason = defaultdict(list)
     for entry in report["skipped"]:
         by_reason[entry["reason"]].append(entry["probe"])
