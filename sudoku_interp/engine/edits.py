@@ -1,20 +1,20 @@
 """Edits to activations, and which tokens each one can reach."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from sudoku_interp.engine.sites import CELL_KINDS, EMBEDDING_KINDS, KEY_KINDS, Site
 from sudoku_interp.errors import InputError
-from sudoku_interp.model.devices import send
+from sudoku_interp.model.devices import send, send_together
 from sudoku_interp.model.hooks import Change
 from sudoku_interp.model.network import Network
 from sudoku_interp.sudoku.geometry import N_CELLS
@@ -69,7 +69,8 @@ class Edit:
         length = self.where.shape[1]
         whole = position_first(kind, at_every_token(kind, activation, length))
         # A reply can outrun its format, and the edit knows nothing of the later tokens.
-        known = (slice(None), slice(length), ..., slice(length if kind in KEY_KINDS else None))
+        keys = length if self.change else self.value.shape[-1]
+        known = (slice(None), slice(length), ..., slice(keys if kind in KEY_KINDS else None))
         old = whole[known]
         new = self.blended(old, self.change(old) if self.change else self.value)
         where = send(self.mask(old.shape[2] if old.ndim == 4 else None), old.device)
@@ -82,6 +83,28 @@ class Edit:
             edited, part = whole.clone(), edited
             edited[known] = part
         return edited[:, :N_CELLS] if kind in CELL_KINDS else position_first(kind, edited)
+
+    def within(self, rows: Int[np.ndarray, "row"], positions: Int[np.ndarray, "token"]) -> Self:
+        """Return the edit for a pass over some rows and tokens, which are in order.
+
+        A `change` still gets whole sequences, with zeros elsewhere. So all the tokens that it edits
+        must be among these, or none.
+        """
+        batch, length = self.where.shape
+        positions = positions[positions < length]
+        where = self.where[rows[:, None], positions]
+        if change := self.change:
+
+            def on_whole(old: Tensor) -> Tensor:
+                index = tuple(send_together([rows[:, None], positions], old.device))
+                return change(old.new_zeros(batch, length, *old.shape[2:]).index_put_(index, old))[
+                    index
+                ]
+
+            return replace(self, where=where, change=on_whole)
+        own = rows[:, None] if len(self.value) > 1 else np.zeros((1, 1), dtype=int)
+        index = tuple(send_together([own, positions], self.value.device))
+        return replace(self, where=where, value=self.value[index])
 
     def mask(self, n_heads: int | None) -> Bool[np.ndarray, "#batch pos *head 1"]:
         if n_heads is None:

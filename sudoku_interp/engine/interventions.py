@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -11,16 +10,16 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from sudoku_interp.engine.edits import Edit, as_changes, require_one_outcome
+from sudoku_interp.engine.edits import Edit, require_one_outcome
 from sudoku_interp.engine.lending import Lent, draw_lenders, lend, lend_mean, lending_site
 from sudoku_interp.engine.runner import Run
-from sudoku_interp.engine.sites import Site
+from sudoku_interp.engine.sites import KEY_KINDS, Site
+from sudoku_interp.engine.writing import as_steps
 from sudoku_interp.errors import InputError, check_int, check_type
 from sudoku_interp.model.devices import send
-from sudoku_interp.model.generation import Steps
+from sudoku_interp.model.generation import CachedSteps, Steps
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.hooks import Change
-from sudoku_interp.sudoku.geometry import Grids
+from sudoku_interp.sudoku.geometry import N_CELLS, Grids
 from sudoku_interp.tasks.batch import AnyProblems, Problems
 from sudoku_interp.tasks.formats import LINE_ROLES
 from sudoku_interp.tasks.pairs import Pairs
@@ -142,7 +141,7 @@ class Intervention:
     @staticmethod
     def _while_writing(
         together: Sequence["Intervention"], model: HookedSudokuTransformer, problems: Problems
-    ) -> Steps:
+    ) -> tuple[Steps, CachedSteps | None]:
         """A line's role means every line. A cell's role follows the line that is being written."""
         form = problems.format
         lines = range(1, max(1, form.lines) + 1)
@@ -156,11 +155,15 @@ class Intervention:
                 each += [(one._at(f"line{line}.{one.site.role}"), False) for line in lines]
             else:
                 each.append((one, True))
-        starts = form.line_positions("row_word")[1:]
+        tokens = [
+            [scene.pairs.tokens_with(one.site.role) for one, follows in each if follows]
+            for scene in scenes
+        ]
+        # Only a line at which some role moves to other tokens needs edits of its own.
+        moves = [i for i in range(1, len(scenes)) if not np.array_equal(tokens[i], tokens[i - 1])]
 
-        @lru_cache(maxsize=1)
-        def changes(start: int, stop: int, line: int) -> list[tuple[str, Change]]:
-            at = slice(start, stop)
+        def edits_of(at: slice, passed: int) -> list[Edit]:
+            line = [0, *moves][passed]
             edits = []
             runs = {i: Run(model, scenes[i].pairs[at], whole=True) for i in {0, line}}
             for one, follows in each:
@@ -169,10 +172,23 @@ class Intervention:
                 if run.where(one.site.role).any():
                     edits.append(one._edit(scene, run, at))
             require_one_outcome(edits, model)
-            return as_changes(edits)
+            return edits
 
-        # The token that is read is the one before `position`.
-        return lambda at, position: changes(at.start, at.stop, int((starts < position).sum()))
+        by_token = all(
+            one._acts_by_token(scenes[line * follows].pairs.tokens_with(one.site.role))
+            for one, follows in each
+            for line in (0, *moves)
+        )
+        return as_steps(model, edits_of, form.line_positions("row_word")[moves], by_token)
+
+    def _acts_by_token(self, where: Mask) -> bool:
+        """Return whether a text may be edited a few words at a time, with the same outcome.
+
+        A function may mix the tokens that it gets, so those must all be read in one step. It may
+        also make a pattern look at later tokens.
+        """
+        is_one_word = where.any(axis=0).sum() == 1
+        return self.site.kind not in KEY_KINDS and (is_one_word or not where[:, N_CELLS:].any())
 
 
 class _Fixed(Intervention):
@@ -187,6 +203,9 @@ class _Fixed(Intervention):
 
     def _edit(self, scene: Scene, run: Run, at: slice) -> Edit:
         return Edit(self.site, run.where(self.site.role), self._values(scene, run, at))
+
+    def _acts_by_token(self, where: Mask) -> bool:
+        return True
 
 
 class Zero(_Fixed):
@@ -239,6 +258,9 @@ class Replace(_Fixed):
 
     def _edit(self, scene: Scene, run: Run, at: slice) -> Edit:
         return replace(super()._edit(scene, run, at), looks_ahead=self.site.kind == "pattern")
+
+    def _acts_by_token(self, where: Mask) -> bool:
+        return self.site.kind != "pattern"
 
 
 class Add(Replace):

@@ -34,9 +34,24 @@ def first_layer(
     return Start(0, resid)
 
 
-def _embedded(model: Network, text: Int[Tensor, "batch text"], ids: PositionIds) -> Stream:
+def first_layer_with_hooks(
+    model: Network, grid: Int[Tensor, "batch 36"] | None, texts: Sequence[Words] = ()
+) -> Start:
+    """Return the stream of `first_layer`, in a way that shows each token to every site's hook."""
+    parts = [] if grid is None else [model.embed_grid(grid)]
+    embed = torch.cat([*parts, *(_words(model, *text) for text in texts)], dim=1)
+    places = [torch.zeros_like(cells) for cells in parts]
+    places += [model.positions.embed(ids).to(embed).expand(len(embed), -1, -1) for _, ids in texts]
+    return Start(0, model.hook_embed(embed) + model.hook_pos_embed(torch.cat(places, dim=1)))
+
+
+def _words(model: Network, text: Int[Tensor, "batch text"], ids: PositionIds) -> Stream:
     # A numeral's embedding may depend on the word before it.
-    words = model.embed_text(text[:, -ids.shape[1] - 1 :])[:, -ids.shape[1] :]
+    return model.embed_text(text[:, -ids.shape[1] - 1 :])[:, -ids.shape[1] :]
+
+
+def _embedded(model: Network, text: Int[Tensor, "batch text"], ids: PositionIds) -> Stream:
+    words = _words(model, text, ids)
     return words + model.positions.embed(ids).to(words.dtype)
 
 

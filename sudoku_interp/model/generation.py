@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.devices import send
-from sudoku_interp.model.hooks import Change, changing
+from sudoku_interp.model.hooks import Change, Changes, changing
 from sudoku_interp.model.kv_cache import KeyValueCache
 from sudoku_interp.model.measuring import measuring
 from sudoku_interp.model.memory import reply_batches
@@ -30,15 +31,35 @@ _PLAIN_BATCH = 64
 _CACHED_BATCH = 128
 
 
+class Window(NamedTuple):
+    """What a step with cached keys runs. Positions here count from the first cell."""
+
+    #: These count within the step's batch.
+    rows: Int[np.ndarray, "row"]
+    tokens: Places
+    #: After its queries, keys and values, the last layer runs only at these.
+    read: Places
+
+
+class CachedSteps(NamedTuple):
+    """The same changes as some `Steps`, for a few tokens at a time, so that keys can be cached."""
+
+    changes: Callable[[slice, int, Window], Changes]
+    #: After writing each of these words the changes are others, and the text is read afresh.
+    restarts: Places
+
+
 class Plan(NamedTuple):
     """Which words of a text the model writes, and how. The right text supplies the others."""
 
     written: Places
-    #: Each step ends by choosing one of these words. A written word between two of them is taken
-    #: from the right text, and the step only checks that the model would have chosen it.
-    chosen: Places
+    #: In a try, each step ends by choosing one of these words. A written word between two of them
+    #: is taken from the right text, and the step only checks that the model would have chosen it.
+    #: A reply for which it would not goes on to the next try.
+    tries: list[Places]
     #: With these, each step is a plain pass under their changes. Otherwise keys are cached.
     steps: Steps | None = None
+    cached: CachedSteps | None = None
 
 
 def generate(
@@ -46,6 +67,7 @@ def generate(
     problems: Problems,
     steps: Steps | None = None,
     *,
+    cached: CachedSteps | None = None,
     written: Places | None = None,
     mostly_right: bool = False,
 ) -> Texts:
@@ -59,18 +81,15 @@ def generate(
     form = problems.format
     written = _to_write(model, form) if written is None else written
     with measuring(model, "generation") as is_unchanged:
-        if steps or not is_unchanged:
-            return _decode(model, problems, Plan(written, written, steps or _no_changes))[0]
-        # Each plan takes more steps than the one before, and gets the replies that it left open.
+        if not is_unchanged or (steps and not cached):
+            return _decode(model, problems, Plan(written, [written], steps or _no_changes))[0]
         end = written[written < len(form)][-1:]
+        if cached:
+            # No step may check words from both sides of a restart.
+            end = np.union1d(end, written[written.searchsorted(cached.restarts, "right") - 1])
         answers = np.union1d(np.intersect1d(written, np.flatnonzero(form.verdicts)), end)
-        texts = np.empty((len(problems), MAX_TEXT), dtype=np.int64)
-        rest = np.arange(len(problems))
-        for chosen in [end, answers, written] if mostly_right else [answers, written]:
-            if len(rest):
-                texts[rest], is_greedy = _decode(model, problems[rest], Plan(written, chosen))
-                rest = rest[~is_greedy]
-        return texts
+        tries = [end, answers, written] if mostly_right else [answers, written]
+        return _decode(model, problems, Plan(written, tries, cached=cached))[0]
 
 
 def writes_correctly(model: Network, problems: Problems) -> Bool[np.ndarray, "n"]:
@@ -83,7 +102,8 @@ def writes_correctly(model: Network, problems: Problems) -> Bool[np.ndarray, "n"
     written = _to_write(model, problems.format)
     written = written[written < length]
     with measuring(model, "generation") as is_unchanged:
-        plan = Plan(written, written[-1:]) if is_unchanged else Plan(written, written, _no_changes)
+        plain = Plan(written, [written], _no_changes)
+        plan = Plan(written, [written[-1:]]) if is_unchanged else plain
         texts, is_greedy = _decode(model, problems, plan)
     right = problems.tokens_for(model.cfg.new_words)[:, N_CELLS:]
     return is_greedy & (texts[:, :length] == right).all(axis=1)
@@ -112,41 +132,106 @@ def _decode_batch(
 ) -> tuple[Int[Tensor, "batch max_text"], Bool[Tensor, "batch"]]:
     length = len(problems.format)
     tokens = send(problems[at].tokens_for(model.cfg.new_words), model.device)
-    grid = tokens[:, :N_CELLS]
-    text = tokens.new_full((len(tokens), MAX_TEXT), PAD)
-    text[:, :length] = tokens[:, N_CELLS:]
-    text[:, send(plan.chosen, model.device)] = PAD
-    drawn = model.drawn_ids(grid, length)
-    cache = KeyValueCache(model, grid)
+    right = F.pad(tokens[:, N_CELLS:], (0, MAX_TEXT - length), value=PAD)
+    found = right.clone()
+    reader = _Reader(model, tokens[:, :N_CELLS], length, at, plan)
+    is_open = np.ones(len(tokens), dtype=bool)
+    # Before this position, every reply that is still open has the greedy words.
+    start = 0
+    for chosen in plan.tries:
+        if not len(chosen := chosen[chosen >= start]):
+            continue
+        reader.keep(is_open[reader.rows], start)
+        rows = send(reader.rows, model.device)
+        text = torch.cat([found[rows, :start], right[rows, start:]], dim=1)
+        sure = _try(reader, text, plan.written[plan.written >= start], chosen)
+        found[rows] = text
+        is_open[reader.rows] = sure < MAX_TEXT
+        if not is_open.any():
+            break
+        start = int(sure.min())
+    is_end = (found == EOS).long()
+    return found.masked_fill(is_end.cumsum(dim=1) - is_end > 0, PAD), torch.from_numpy(~is_open)
 
-    def logits_before(wanted: Places) -> Float[Tensor, "batch wanted d_vocab"]:
+
+class _Reader:
+    """Gives the model's logits on one batch's texts, as those grow."""
+
+    def __init__(
+        self, model: Network, grid: Int[Tensor, "batch 36"], length: int, at: slice, plan: Plan
+    ) -> None:
+        self.model = model
+        self.length = length
+        self.rows = np.arange(len(grid))
+        self._grid = grid
+        self._at = at
+        self._plan = plan
+        self._drawn = model.drawn_ids(grid, length)
+        self._cache: KeyValueCache | None = None
+        self._restarts_passed = 0
+
+    def keep(self, stays: Bool[np.ndarray, "row"], start: int) -> None:
+        """Go on with only some of the rows, and be ready to choose the word at `start` again."""
+        rows = None if stays.all() else send(np.flatnonzero(stays), self.model.device)
+        if self._cache:
+            self._cache.keep(start - 1, rows)
+        if rows is not None:
+            self.rows = self.rows[stays]
+            self._grid = self._grid[rows]
+            self._drawn = None if self._drawn is None else self._drawn[rows]
+
+    def logits_before(
+        self, text: Int[Tensor, "row max_text"], wanted: Places
+    ) -> Float[Tensor, "row wanted d_vocab"]:
+        model = self.model
         end = int(wanted[-1])
-        if plan.steps is None:
-            ids = model.positions.ids(len(text), end, model.device) if drawn is None else drawn
-            read = send(wanted - 1 - cache.words_read, model.device)
-            return cache.extend(text[:, :end], ids[:, :end], read)
-        shown = max(length, end + 1)
-        # A model's own `forward` need take position ids only if its scheme draws them.
-        more = [] if drawn is None else [drawn[:, :shown]]
-        with changing(model, plan.steps(at, end)):
-            logits = model(torch.cat([grid, text[:, :shown]], dim=1), *more)
-        return logits[:, send(N_CELLS + wanted - 1, model.device)]
+        read = N_CELLS + wanted - 1
+        if steps := self._plan.steps:
+            shown = max(self.length, end + 1)
+            # A model's own `forward` need take position ids only if its scheme draws them.
+            more = [] if self._drawn is None else [self._drawn[:, :shown]]
+            with changing(model, steps(self._at, end)):
+                logits = model(torch.cat([self._grid, text[:, :shown]], dim=1), *more)
+            return logits[:, send(read, model.device)]
+        cached = self._plan.cached
 
-    agrees = torch.ones_like(text[:, 0], dtype=torch.bool)
-    has_ended = ~agrees
+        def changes(tokens: Places, read: Places) -> Changes:
+            return cached.changes(self._at, end, Window(self.rows, tokens, read)) if cached else []
+
+        passed = int((cached.restarts < end).sum()) if cached else 0
+        if not self._cache or passed != self._restarts_passed:
+            self._cache = KeyValueCache(model, self._grid, changes(np.arange(N_CELLS), read[:0]))
+            self._restarts_passed = passed
+        first = N_CELLS + self._cache.words_read
+        ids = self._drawn
+        ids = model.positions.ids(len(text), end, model.device) if ids is None else ids[:, :end]
+        on_words = changes(np.arange(first, N_CELLS + end), read)
+        return self._cache.extend(text[:, :end], ids, send(read - first, model.device), on_words)
+
+
+def _try(
+    reader: _Reader, text: Int[Tensor, "row max_text"], written: Places, chosen: Places
+) -> Int[np.ndarray, "row"]:
+    """Write the chosen words into `text`, and return how far each reply is the greedy one."""
+    device = text.device
+    text[:, send(chosen, device)] = PAD
+    sure = torch.full_like(text[:, 0], MAX_TEXT)
+    has_ended = torch.zeros_like(sure, dtype=torch.bool)
     previous = -1
-    for position in plan.chosen.tolist():
-        wanted = plan.written[(plan.written > previous) & (plan.written <= position)]
-        words = _likeliest(logits_before(wanted))
+    for position in chosen.tolist():
+        wanted = written[(written > previous) & (written <= position)]
+        words = _likeliest(reader.logits_before(text, wanted))
         text[:, position] = words[:, -1]
-        agrees &= (words == text[:, send(wanted, model.device)]).all(dim=1) | has_ended
+        places = send(wanted, device)
+        is_wrong = (words != text[:, places]) & ~has_ended[:, None]
+        sure = sure.minimum(torch.where(is_wrong, places, MAX_TEXT).amin(dim=1))
         has_ended |= words[:, -1] == EOS
         previous = position
-        if not agrees.any() or (position == length - 1 and has_ended.all()):
+        if (sure < MAX_TEXT).all() or (position == reader.length - 1 and has_ended.all()):
             break
-    is_end = (text == EOS).long()
-    is_complete = has_ended | (previous == int(plan.written[-1]))
-    return text.masked_fill(is_end.cumsum(dim=1) - is_end > 0, PAD), agrees & is_complete
+    if previous < written[-1]:
+        sure = torch.where(has_ended, sure, sure.clamp(max=previous + 1))
+    return sure.cpu().numpy()
 
 
 def _likeliest(logits: Tensor) -> Tensor:

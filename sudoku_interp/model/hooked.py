@@ -14,7 +14,7 @@ from sudoku_interp.model import stock_torch
 from sudoku_interp.model.attention import PARTS
 from sudoku_interp.model.config import SudokuConfig
 from sudoku_interp.model.devices import Device, resolve_device
-from sudoku_interp.model.generation import Steps, generate
+from sudoku_interp.model.generation import CachedSteps, Steps, generate
 from sudoku_interp.model.internals import COMPILED_CALL
 from sudoku_interp.model.layers import LayerNorm
 from sudoku_interp.model.modes import own_modes, seeded
@@ -36,7 +36,9 @@ class WhileWriting(Protocol):
     """What `solve` needs of an intervention: the steps of some that act together."""
 
     @staticmethod
-    def _while_writing(together: Sequence[Any], model: Any, problems: Problems) -> Steps: ...
+    def _while_writing(
+        together: Sequence[Any], model: Any, problems: Problems
+    ) -> tuple[Steps, CachedSteps | None]: ...
 
 
 class HookedSudokuTransformer(RecordedNetwork):
@@ -296,8 +298,8 @@ class HookedSudokuTransformer(RecordedNetwork):
         for form in forms:
             indices = [i for i, problem in enumerate(singles) if problem.batch.format == form]
             batch = Problems.of([singles[i] for i in indices])
-            steps = given[0]._while_writing(given, self, batch) if given else None
-            texts = generate(self, batch, steps)
+            steps, cached = given[0]._while_writing(given, self, batch) if given else (None, None)
+            texts = generate(self, batch, steps, cached=cached)
             for index, text in zip(indices, texts, strict=True):
                 replies[index] = Reply.from_ids(
                     singles[index], text, self.cfg.new_words, torch.from_numpy

@@ -1,7 +1,7 @@
 """Hooks that act only in the thread that attached them, so that threads can share a model."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,6 +12,8 @@ from sudoku_interp.errors import InputError
 from sudoku_interp.model.internals import hooks_on
 
 Change = Callable[[Tensor], Tensor]
+#: What to do at which hooks, in order.
+Changes = Sequence[tuple[str, Change]]
 
 #: torch numbers its hooks with a counter that two threads must not read at once.
 _ATTACHING = threading.Lock()
