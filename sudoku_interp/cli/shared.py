@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -62,6 +64,20 @@ Plugin = Annotated[
 ]
 
 
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Keep the garbage collector from going over the libraries' objects, now and at exit.
+
+    They are never garbage, and searching them would take a third of a short command's time.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def load_model(
     model: str, seed: int | None, recipe: str | None, device: str | None
 ) -> HookedSudokuTransformer:
@@ -69,7 +85,8 @@ def load_model(
 
     # A wrong name should be refused before torch is imported.
     path = locate(model, seed, recipe)
-    from sudoku_interp.model.hooked import HookedSudokuTransformer
+    with importing_torch():
+        from sudoku_interp.model.hooked import HookedSudokuTransformer
 
     return HookedSudokuTransformer.from_pretrained(path, device=device)
 

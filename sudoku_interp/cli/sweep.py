@@ -25,7 +25,8 @@ def sweep(
     minutes: shared.Minutes = None,
 ) -> None:
     """Run a grid of trainings or probes. The same command again resumes."""
-    from sudoku_interp.sweeps import run
+    with shared.importing_torch():
+        from sudoku_interp.sweeps import run
 
     try:
         result = run.sweep(

@@ -58,7 +58,8 @@ def train(
             raise InputError(f"--held-out takes numbers such as 4,5; got {held_out!r}.")
         values = tuple(map(int, re.findall(r"[0-9]+", held_out)))
         chosen = replace(chosen, split=replace(chosen.split, values=values))
-    from sudoku_interp.training import run
+    with shared.importing_torch():
+        from sudoku_interp.training import run
 
     options: dict[str, Any] = {
         "recipe": recipe,

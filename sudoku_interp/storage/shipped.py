@@ -162,13 +162,16 @@ def locate(model: PathLike, seed: int | None = None, recipe: str | None = None) 
     return path / MODEL_FILE if path.is_dir() else path
 
 
-def starting_recipe(name: PathLike, recipe: str) -> str | None:
-    """Return the recipe whose shipped model a run starts from, or None for the usual one.
+def locate_start(start: PathLike, recipe: str, path: PathLike) -> Path:
+    """Return the checkpoint that a run starts from. `path` is what `start` means as a path.
 
-    That is the run's own recipe if it has a model of this name, since their sizes must match.
+    A shipped name means the model of the run's own recipe if there is one, since sizes must match.
     """
-    shipped = {(m.provenance.condition.name, m.recipe) for m in shipped_models()}
-    return recipe if (name, recipe) in shipped else None
+    recipes = {m.recipe for m in shipped_models() if m.provenance.condition.name == start}
+    if not recipes:
+        return locate(path)
+    refuse_two_meanings(str(start), Path(path))
+    return locate(start, 0, recipe if recipe in recipes else None)
 
 
 def most_failing(name: str, recipe: str | None = None) -> Shipped:

@@ -23,9 +23,9 @@ from sudoku_interp.storage.files import PathLike
 from sudoku_interp.storage.shipped import (
     find_shipped,
     locate,
+    locate_start,
     refuse_two_meanings,
     shipped_models,
-    starting_recipe,
 )
 from sudoku_interp.sudoku.files import read_grids
 from sudoku_interp.sweeps import code
@@ -214,11 +214,7 @@ class SweepFile:
         check_choice("value of compiled:", block.get("compiled"), (True, False, None))
         if "start" in block:
             spec = _text("start", block["start"])
-            if spec in CONDITIONS:
-                refuse_two_meanings(spec, self.resolve(spec))
-                inputs[MODEL_INPUT] = locate(spec, 0, starting_recipe(spec, base.name))
-            else:
-                inputs[MODEL_INPUT] = locate(self.resolve(spec))
+            inputs[MODEL_INPUT] = locate_start(spec, base.name, self.resolve(spec))
             more["start"] = _hash(inputs[MODEL_INPUT])[:12]
         axes = _listed(block, "seeds", [0]), _listed(block, "conditions"), _grid(block)
         _check_size(math.prod(map(len, axes)))

@@ -1,7 +1,6 @@
 """Beginning a run from another model's weights."""
 
 import os
-from pathlib import Path
 
 import torch
 
@@ -10,7 +9,7 @@ from sudoku_interp.model.fast_paths import require_unchanged
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.record import condition_of
 from sudoku_interp.storage.files import PathLike
-from sudoku_interp.storage.shipped import refuse_two_meanings, starting_recipe
+from sudoku_interp.storage.shipped import locate_start
 from sudoku_interp.tasks.vocabulary import D_VOCAB, word_id
 
 _SIZES = ("d_model", "n_heads", "d_head", "d_mlp", "n_layers", "norm", "final_norm")
@@ -23,11 +22,8 @@ def starting_model(
 ) -> HookedSudokuTransformer:
     """Return the model that a run of the recipe with this name begins from."""
     if isinstance(start, str | os.PathLike):
-        if own := starting_recipe(start, recipe):
-            refuse_two_meanings(str(start), Path(start))
-        start = HookedSudokuTransformer.from_pretrained(
-            start, recipe=own, device="cpu", fold_ln=False
-        )
+        path = locate_start(start, recipe, start)
+        start = HookedSudokuTransformer.from_pretrained(path, device="cpu", fold_ln=False)
     # The run can call nothing held out without knowing what this model has seen.
     condition_of(start)
     require_unchanged(start, "training from a model's weights")
