@@ -87,7 +87,7 @@ def random_grids(
     while sum(map(len, shown)) < n:
         counts = rng.integers(fewest, most + 1, size=max(n, 256))
         for start in range(0, len(counts), _SHUFFLED_AT_ONCE):
-            masks = _FIRST_CELLS[counts[start : start + _SHUFFLED_AT_ONCE]]
+            masks = _FIRST_CELLS.take(counts[start : start + _SHUFFLED_AT_ONCE], axis=0)
             rng.permuted(masks, axis=1, out=masks)
             shown.append(masks[in_pool(masks, pool)].astype(np.int8))
     return _solved(n, rng) * np.concatenate(shown)[:n]
