@@ -6,7 +6,9 @@ import platform
 from dataclasses import asdict
 from pathlib import Path
 
+import doors
 import edges
+import methods
 import steps
 import sweeps
 import torch
@@ -22,6 +24,9 @@ PARTS = {
     "edges": edges.compare_edges,
     "paths": sweeps.compare_paths,
     "growth": sweeps.growth,
+    "doors": doors.compare_doors,
+    "localise": doors.time_localise,
+    "methods": methods.compare_methods,
 }
 WITH_TARGETS = ("sweeps", "training", "generation", "edges")
 

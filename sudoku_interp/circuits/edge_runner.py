@@ -44,6 +44,13 @@ class _Circuit(NamedTuple):
         return _Circuit(self.mask[:, receivers], self.strengths[:, rows])
 
 
+class _Sent(NamedTuple):
+    """The changes that the stages so far have sent, at some tokens."""
+
+    tokens: Any
+    by_stage: dict[int, tuple[Int[np.ndarray, "sender"], Changes]]
+
+
 class EdgeRun:
     """One batch of recipients, and what stands in for each stage's output outside a circuit.
 
@@ -91,8 +98,11 @@ class EdgeRun:
         attn = self.blocks[stage // 2].attn
         return output.flatten(2) @ attn.W_O.flatten(0, 1) + attn.b_O
 
-    def _changes(self, stage: int, output: Output, heads: Any = slice(None)) -> Changes:
-        change = output - self.stand_ins[stage]
+    def _changes(
+        self, stage: int, output: Output, heads: Any = slice(None), tokens: Any = ...
+    ) -> Changes:
+        """`output` is the stage's at these tokens."""
+        change = output - self.stand_ins[stage][tokens]
         if stage % 2 == 0:
             return change[:, :, None]
         W_O = self.blocks[stage // 2].attn.W_O[heads]
@@ -138,49 +148,85 @@ class EdgeRun:
         mask = self.effective(mask)
         circuit = _Circuit(mask, send(mask, device) if strengths is None else strengths)
         is_read = np.asarray(mask.any(axis=(0, 1)))
-        changes: dict[int, tuple[np.ndarray, Changes]] = {}
+        is_wide = self._matters_everywhere(mask)
+        everywhere, at_readout = _Sent(..., {}), _Sent(self._readout, {})
         for stage, (rows, columns) in enumerate(zip(graph.received, graph.sent, strict=True)):
             if not len(senders := np.flatnonzero(is_read[columns])):
                 continue
+            sent = everywhere if is_wide[stage] else at_readout
             if not stage:
-                output = self.own[0]
+                output = self.own[0][sent.tokens]
             elif stage % 2:
-                output = self._attention(stage, circuit.into(rows), changes, strengths is None)
+                is_exact = strengths is None
+                output = self._attention(stage, circuit.into(rows), everywhere, sent, is_exact)
             else:
                 mlp = self.blocks[stage // 2 - 1].mlp
-                output = mlp(self._streams(stage, circuit.into(rows), changes)[:, :, 0])
-            found = self._changes(stage, output, send(senders, device))
-            changes[stage] = columns.start + senders, found
-        into_logits = circuit.into(graph.received[-1])
-        final = self._streams(len(self.own), into_logits, changes, self._readout)
+                output = mlp(self._streams(stage, circuit.into(rows), sent)[:, :, 0])
+            found = self._changes(stage, output, send(senders, device), sent.tokens)
+            if is_wide[stage]:
+                everywhere.by_stage[stage] = columns.start + senders, found
+                found = found[self._readout]
+            at_readout.by_stage[stage] = columns.start + senders, found
+        final = self._streams(len(self.own), circuit.into(graph.received[-1]), at_readout)
         return self.model.unembed(final[:, :, 0])
 
-    def _attention(self, stage: int, circuit: _Circuit, changes: Any, may_share: bool) -> Output:
-        projected = self._ablated_projections[stage // 2]
+    def _matters_everywhere(self, mask: Mask) -> list[bool]:
+        """Return whether each stage's output reaches a key or a value of the circuit.
+
+        If it does not, it can reach the logits only from the read-out's own token.
+        """
+        edges = np.asarray(mask.any(axis=0))
+        reads_everywhere = np.zeros(len(edges), dtype=bool)
+        found = [False] * len(self.own)
+        for stage in reversed(range(len(self.own))):
+            rows = self.graph.received[stage]
+            found[stage] = bool(edges[reads_everywhere, self.graph.sent[stage]].any())
+            reads_everywhere[rows] = found[stage]
+            if stage % 2:
+                reads_everywhere[rows.start + self.model.cfg.n_heads : rows.stop] = True
+        return found
+
+    def _attention(
+        self, stage: int, circuit: _Circuit, everywhere: _Sent, asking: _Sent, may_share: bool
+    ) -> Output:
+        """Return the heads' outputs at the tokens of `asking`."""
+        projected = self._ablated_projections[stage // 2].clone()
+        fed = np.flatnonzero(circuit.mask.any(axis=(0, 2)))
+        is_narrow = (fed < self.model.cfg.n_heads) & (asking is not everywhere)
+        if len(wide := fed[~is_narrow]):
+            rows = send(wide, self.model.device)
+            projected[:, :, rows] = self._received(stage, circuit, wide, everywhere, may_share)
+        if len(narrow := fed[is_narrow]):
+            at = *(index[..., None] for index in self._readout), send(narrow, self.model.device)
+            projected[at] = self._received(stage, circuit, narrow, asking, may_share)
+        return self._attend(stage, *projected.chunk(len(PARTS), dim=2))[asking.tokens]
+
+    def _received(
+        self, stage: int, circuit: _Circuit, fed: np.ndarray, sent: _Sent, may_share: bool
+    ) -> Float[Tensor, "batch pos receiver d_head"]:
+        """Return the queries, keys or values of the receivers in `fed`."""
         device = self.model.device
-        if len(fed := np.flatnonzero(circuit.mask.any(axis=(0, 2)))):
-            firsts = which = np.arange(len(fed))
-            if may_share:
-                # Receivers with the same senders share a stream.
-                _, firsts, which = np.unique(
-                    circuit.mask[:, fed], axis=1, return_index=True, return_inverse=True
-                )
-            streams = self._streams(stage, circuit.into(fed[firsts]), changes)
-            if may_share and len(firsts) > 1:
-                streams = streams[:, :, send(which.ravel(), device)]
-            rows = send(fed, device)
-            W, b = (each[rows] for each in self._projection(stage))
-            new = torch.einsum("bprd,rdh->bprh", streams, W) + b
-            projected = projected.index_copy(2, rows, new)
-        return self._attend(stage, *projected.chunk(len(PARTS), dim=2))
+        firsts = which = np.arange(len(fed))
+        if may_share:
+            # Receivers with the same senders share a stream.
+            _, firsts, which = np.unique(
+                circuit.mask[:, fed], axis=1, return_index=True, return_inverse=True
+            )
+        streams = self._streams(stage, circuit.into(fed[firsts]), sent)
+        if may_share and len(firsts) > 1:
+            streams = streams[:, :, send(which.ravel(), device)]
+        rows = send(fed, device)
+        W, b = (each[rows] for each in self._projection(stage))
+        return torch.einsum("bprd,rdh->bprh", streams, W) + b
 
     def _projection(self, stage: int) -> list[Tensor]:
         """Return the weights and the biases of all the receivers of an attention layer."""
         weights = map(self.blocks[stage // 2].attn.weights, PARTS)
         return [torch.cat(parts) for parts in zip(*weights, strict=True)]
 
-    def _streams(self, stage: int, circuit: _Circuit, changes: Any, tokens: Any = ...) -> Streams:
-        """Return what each receiver of the circuit reads at these tokens."""
+    def _streams(self, stage: int, circuit: _Circuit, sent: _Sent) -> Streams:
+        """Return what each receiver of the circuit reads at the tokens of `sent`."""
+        tokens, changes = sent
         fed = [n for n, (senders, _) in changes.items() if circuit.mask[..., senders].any()]
         first = min(fed, default=stage)
         x = self._ablated_streams[first - 1][tokens][:, :, None] if first else 0
@@ -189,7 +235,9 @@ class EdgeRun:
             if earlier in fed:
                 senders, change = changes[earlier]
                 kept = circuit.strengths[..., send(senders, change.device)].to(change.dtype)
-                x = x + kept[self._roles[tokens]] @ change[tokens]
+                shares = kept[self._roles[tokens]]
+                # With one sender, a matrix product is several times slower than this.
+                x = x.addcmul(shares, change) if len(senders) == 1 else x + shares @ change
             x = self._norms(earlier)[1].quickly(x)
         return self._norms(stage)[0].quickly(x)
 

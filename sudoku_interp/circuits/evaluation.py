@@ -18,11 +18,14 @@ from sudoku_interp.engine.interventions import Mean, Scene, Zero
 from sudoku_interp.engine.metrics import Metric, Scorer, metric_name
 from sudoku_interp.engine.runner import ReadLogits, Run, as_numpy, in_batches
 from sudoku_interp.model.hooked import HookedSudokuTransformer
+from sudoku_interp.model.memory import most_under_own_budget
 from sudoku_interp.tasks.problems_or_twins import Subjects
 
 #: What a node or an edge carries when it is outside the circuit.
 Ablation = Literal["donor", "mean", "zero"]
 _INTERVENTIONS = {"mean": Mean, "zero": Zero}
+#: How many examples may stay prepared. One batch always does.
+_MOST_PREPARED = 64
 Examples = Int[np.ndarray, "example"]
 Runner = TypeVar("Runner", EdgeRun, NodeRun)
 
@@ -36,8 +39,8 @@ class Trial:
     graph: EdgeGraph
     metric: Metric | None = None
     ablation: Ablation = "donor"
-    #: A search runs many circuits on the same examples, so the last batch stays prepared.
-    _last_batch: dict[Any, Any] = field(default_factory=dict, init=False)
+    #: A search runs many circuits on the same examples, so some batches stay prepared.
+    _prepared: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.subjects.pairs) // self._sides
@@ -75,16 +78,18 @@ class Trial:
     ) -> np.ndarray:
         """Return what `work` finds on each batch of these examples or of all, joined or summed."""
         chosen = np.arange(len(self)) if examples is None else examples
+        cost = runner.cost * self._sides
+        room = min(_MOST_PREPARED, most_under_own_budget(self.model, cost))
 
         def on_batch(at: slice) -> list[Tensor]:
-            key = runner, chosen[at].tobytes()
-            if key not in self._last_batch:
-                self._last_batch.clear()
+            key = runner, tuple(chosen[at])
+            if key not in self._prepared:
+                while self._prepared and sum(len(k[1]) for k in (*self._prepared, key)) > room:
+                    self._prepared.popitem()
                 run = Run(self.model, self.subjects.pairs[self._rows(chosen[at])])
-                self._last_batch[key] = runner(run, self.graph, self._stand_ins(run, at))
-            return [work(self._last_batch[key], chosen[at])]
+                self._prepared[key] = runner(run, self.graph, self._stand_ins(run, at))
+            return [work(self._prepared[key], chosen[at])]
 
-        cost = runner.cost * self._sides
         return as_numpy(in_batches(self.model, len(chosen), on_batch, cost=cost, summed=summed)[0])
 
     def values(self, circuits: Sequence[Mask] | Sequence[Nodes]) -> Float[np.ndarray, "circuit n"]:

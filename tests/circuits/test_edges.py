@@ -114,6 +114,22 @@ def test_any_circuit_gives_the_reference_s_logits(norm, positions, kind):
         )
 
 
+@pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
+@pytest.mark.parametrize("readers", ["none", "L0H", "L1H1 K"])
+@torch.no_grad()
+def test_stages_that_reach_no_key_or_value_may_run_at_the_read_out_alone(norm, positions, readers):
+    model, pairs = small(norm, positions), PAIRS["same grid"]
+    graph = graph_of(pairs, by_role=False)
+    kept = [
+        index
+        for index, (sender, receiver, _) in enumerate(graph.ends)
+        if receiver[-1] not in "KV" or (receiver.startswith(readers) and "MLP" not in sender)
+    ]
+    mask = graph.mask(np.array(kept))
+    found = logit_difference(EdgeRun(Run(model, pairs), graph).logits(mask))[:, 0]
+    assert_allclose(found, reference(model, pairs, graph, torch.tensor(mask).double()), atol=1e-9)
+
+
 @pytest.mark.parametrize("norm", ["pre", "post"])
 @pytest.mark.parametrize("ablation", ["mean", "zero"])
 @torch.no_grad()
