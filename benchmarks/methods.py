@@ -14,12 +14,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import nbformat
 import pandas as pd
 import torch
 from matrix_work import Cost, processor_seconds, rate
 from method_cases import CASES, FAILING, SEED, SOUND, Case, grids_file, model, problems
-from nbclient import NotebookClient
 from timing import Row, Size
 
 import sudoku_interp as si
@@ -93,6 +91,10 @@ def _localise(n: int, folder: Path) -> Details:
 
 
 def _notebook(path: Path, _: int, folder: Path) -> Details:
+    # The GPU job runs other parts of the benchmarks, and does not pack Jupyter.
+    import nbformat
+    from nbclient import NotebookClient
+
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(_counting(folder)))
     client = NotebookClient(notebook, timeout=None, resources={"metadata": {"path": folder}})
