@@ -37,7 +37,11 @@ def localise(
     ] = False,
     twins: Annotated[
         int | None,
-        typer.Option(min=2, max=100_000, help="Twins in each sweep. More narrow the intervals."),
+        typer.Option(
+            min=2,
+            max=100_000,
+            help="Twins in each sweep, 32 unless given. More narrow the intervals.",
+        ),
     ] = None,
     seed: shared.Seed = None,
     recipe: shared.Recipe = None,
@@ -46,7 +50,11 @@ def localise(
     device: shared.Device = None,
     json: shared.Json = False,
     thorough: Annotated[
-        bool, typer.Option("--thorough", help="Take several minutes, for larger samples.")
+        bool,
+        typer.Option(
+            "--thorough",
+            help="Patch every head everywhere, and search longer for the circuit and the edit.",
+        ),
     ] = False,
     plugin: shared.Plugin = None,
     verbose: Annotated[

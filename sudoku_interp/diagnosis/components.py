@@ -1,6 +1,6 @@
 """Choosing the few components that restore a Hidden Single, and testing them on fresh puzzles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from sudoku_interp.diagnosis.records import (
     WrongToken,
 )
 from sudoku_interp.diagnosis.shift import Sides
+from sudoku_interp.diagnosis.shortlist import every_site
 from sudoku_interp.engine.measure import measure
 from sudoku_interp.engine.runner import Run
 from sudoku_interp.engine.sites import Site
@@ -26,7 +27,7 @@ from sudoku_interp.engine.statistics import (
     proportion_interval,
     share_interval,
 )
-from sudoku_interp.methods.activation_patching import patch_twins
+from sudoku_interp.methods.activation_patching import patch_twins, twin_effects
 from sudoku_interp.methods.cross_task_patching import at_every_line, naked_twins, twin_gap
 from sudoku_interp.methods.patch_result import PatchResult, less_leakage
 from sudoku_interp.model.devices import send
@@ -54,8 +55,8 @@ _SHORTLIST = 40
 Components = tuple[Site, ...]
 
 
-def _components(sweep: PatchResult) -> list[Site]:
-    return [group[0] for group in sweep.groups if not group[0].kind.startswith("resid")]
+def _components(sites: Iterable[Site]) -> list[Site]:
+    return [site for site in sites if not site.kind.startswith("resid")]
 
 
 def search_components(
@@ -85,7 +86,7 @@ def choose_components(
         zip((g[0] for g in sweep.groups), less_leakage(sweep).mean(axis=1) / gap, strict=True)
     )
     return search_components(
-        {site: alone[site] for site in _components(sweep)},
+        {site: alone[site] for site in _components(alone)},
         lambda sets: less_leakage(patch_twins(model, naked, twins, sets)).mean(axis=1) / gap,
     )
 
@@ -115,12 +116,11 @@ def share_of_gap(values: np.ndarray, gap: np.ndarray, puzzles: np.ndarray) -> Es
 def confirm_components(
     model: HookedSudokuTransformer,
     chosen: Components,
-    sweep: PatchResult,
     first_line: Sides,
-    every_line: Sides,
+    n_ranking: int,
     rng: np.random.Generator,
 ) -> Recovery:
-    """Return the recovery on fresh twins: together, alone, in reverse, on all lines, by chance."""
+    """Return the recovery on fresh twins: together, alone, and against random sets."""
     twins, puzzles = first_line[0], first_line[0].puzzles
     naked, gap = naked_twins(model, twins), twin_gap(model, *first_line)
     result = patch_twins(model, naked, twins, [chosen, *((site,) for site in chosen)])
@@ -129,14 +129,10 @@ def confirm_components(
     recovery = share_of_gap(repair[0], gap, puzzles) if gap.mean() > 0 else None
 
     # Ranking needs fewer twins than an interval does. The chosen set is ranked on the same ones.
-    few = slice(len(sweep.puzzles))
-    controls = random_sets(chosen, _components(sweep), rng)
+    few = slice(n_ranking)
+    controls = random_sets(chosen, _components(every_site(model, naked, twins)), rng)
     random = less_leakage(patch_twins(model, naked[few], twins[few], controls)).mean(axis=1)
     beaten = float((repair[0, few].mean() > random).mean())
-
-    spread = every_line[0]
-    on_all = less_leakage(patch_twins(model, naked_twins(model, spread), spread, [chosen]))[0]
-    reverse = patch_twins(model, twins, naked, [chosen]).effect[0, 0]
     return {
         "n": len(twins),
         "twin_difference": {
@@ -150,13 +146,30 @@ def confirm_components(
         ),
         "recovery": recovery,
         "leakage": share_of_gap(result.leakage[0, 0], gap, puzzles),
-        "recovery_on_all_lines": share_of_gap(on_all, twin_gap(model, *every_line), spread.puzzles),
-        "loss_in_reverse": share_of_gap(-reverse, gap, puzzles),
+        "recovery_on_all_lines": None,
         "random_sets": {
             "beaten": beaten,
             "recoveries": (random / gap[few].mean()).tolist() if recovery else [],
         },
     }
+
+
+def recovery_on(
+    model: HookedSudokuTransformer, chosen: Components, sides: Sides
+) -> Estimate | None:
+    """Return the share of the gap that the components recover on these twins, leakage aside."""
+    twins = sides[0]
+    repair = less_leakage(patch_twins(model, naked_twins(model, twins), twins, [chosen]))[0]
+    return share_of_gap(repair, twin_gap(model, *sides), twins.puzzles)
+
+
+def loss_in_reverse(
+    model: HookedSudokuTransformer, chosen: Components, sides: Sides
+) -> Estimate | None:
+    """Return the share of the gap that Naked Singles lose with their Hidden Singles' components."""
+    twins = sides[0]
+    (effect,) = twin_effects(model, twins, naked_twins(model, twins), [chosen])
+    return share_of_gap(-effect, twin_gap(model, *sides), twins.puzzles)
 
 
 def verdict_of(repair: Recovery | WrongToken) -> str:

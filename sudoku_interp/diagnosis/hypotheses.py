@@ -14,7 +14,7 @@ from sudoku_interp.engine import statistics
 from sudoku_interp.engine.result import Result
 from sudoku_interp.engine.sites import Site, make_sites
 from sudoku_interp.errors import InputError
-from sudoku_interp.methods.activation_patching import patch_twins, twin_difference
+from sudoku_interp.methods.activation_patching import twin_difference, twin_effects
 from sudoku_interp.methods.attention_knockout import knocked_out
 from sudoku_interp.methods.attention_score_patching import patch_attention_to_digit
 from sudoku_interp.methods.cross_task_patching import naked_twins, twin_gap
@@ -130,7 +130,7 @@ def weigh_hypotheses(
     looking = patch_attention_to_digit(model, fresh, naked)[depth]
 
     values = [Site("v", layer, "candidate") for layer in range(model.cfg.n_layers)]
-    carried = patch_twins(model, naked, fresh, [values]).effect[0, 0]
+    (carried,) = twin_effects(model, naked, fresh, [values])
 
     # Trained digits take turns, since each may have heads of its own.
     trained = np.resize(condition_of(model).split.trained.digits, len(fresh)) - digit

@@ -5,22 +5,23 @@ import numpy as np
 from sudoku_interp.circuits.nodes import trace_circuit
 from sudoku_interp.diagnosis.cases import Case, cases_of, could_be_a_shortcut
 from sudoku_interp.diagnosis.components import (
-    accuracy_with_unrelated_donors,
-    choose_components,
-    confirm_components,
     verdict_of,
 )
 from sudoku_interp.diagnosis.hypotheses import weigh_hypotheses
 from sudoku_interp.diagnosis.mechanism import between_problems, between_tasks, typical_example
 from sudoku_interp.diagnosis.mistakes import first_mistakes
+from sudoku_interp.diagnosis.patching_steps import (
+    check_components,
+    compare_layouts,
+    patch_from_naked_singles,
+    patch_in_reverse,
+)
 from sudoku_interp.diagnosis.records import (
     AttentionShift,
     CaseRecord,
     CircuitRecord,
     EditRecord,
     Hypothesis,
-    LayoutRecord,
-    Recovery,
     RotationRecord,
     WrongToken,
 )
@@ -33,20 +34,14 @@ from sudoku_interp.diagnosis.wrong_tokens import (
     mistaken_pairs,
     sweep_wrong_token,
 )
-from sudoku_interp.engine.statistics import as_estimate, is_clear, mean_interval
 from sudoku_interp.extras.editing.repair import USUAL_PUZZLES, best_edit, why_not_repair
 from sudoku_interp.methods.attention_patterns import attention_patterns, figure_2
-from sudoku_interp.methods.cross_task_patching import (
-    patch_layouts,
-    patch_naked_into_hidden,
-)
 from sudoku_interp.methods.digit_rotation import ABLATIONS, digit_rotation
 from sudoku_interp.sudoku.puzzles import puzzle_ids
 from sudoku_interp.tasks.conditions import USUAL_WITHIN
 from sudoku_interp.tasks.twins import NoTwinsError, Twins
 
 _EDIT = "an edit of the weights"
-_NAKED, _LAYOUTS = "patching from a Naked Single", "patching between Naked Single layouts"
 
 
 def _badness(record: CaseRecord) -> tuple[bool, float]:
@@ -110,38 +105,6 @@ def _shift(study: Study, case: Case) -> AttentionShift:
     return attention_shift(study.model, choose, study.watched(case))
 
 
-def patch_from_naked_singles(study: Study) -> None:
-    if study.worst and study.condition.has_subtasks and study.condition.stepwise:
-        for case in study.falling or [study.worst]:
-            study.cases[case]["repair"] = study.attempt(
-                f"{_NAKED} for {case.name}", _recovery, case
-            )
-        return
-    reason = "there are no held-out problems, so no gap to recover"
-    if not study.condition.has_subtasks:
-        reason = "this model was never trained on Naked Singles"
-    elif not study.condition.stepwise:
-        reason = "a direct answer has no lines to patch"
-    for name in (_NAKED, _LAYOUTS):
-        study.skip(name, reason)
-
-
-def _recovery(study: Study, case: Case) -> Recovery | None:
-    model, (twins, within) = study.model, case.twins(study.choose, study.n, 1)
-    study.results[case.sweep] = sweep = patch_naked_into_hidden(model, twins, reference=within)
-    if case not in study.falling:
-        return None
-    if sweep.gap[0].mean() < 0 or not is_clear(sweep.gap[0], sweep.puzzles):
-        return {"gap": as_estimate(mean_interval(sweep.gap[0], sweep.puzzles)), "recovery": None}
-    rng, chosen = np.random.default_rng((study.seed, 12)), choose_components(model, sweep, twins)
-    first, every = (case.twins(study.confirm, 3 * study.n, line) for line in (1, None))
-    study.chosen[case] = chosen
-    record = confirm_components(model, chosen, sweep, first, every, rng)
-    problems = case.problems(study.confirm, 10 * study.n)
-    record["with_strangers"] = accuracy_with_unrelated_donors(model, chosen, problems, rng)
-    return record
-
-
 def trace_wrong_tokens(study: Study) -> None:
     for case in study.falling:
         record = study.cases[case]
@@ -183,34 +146,6 @@ def compare_prompts(study: Study) -> None:
         )
 
 
-def compare_layouts(study: Study) -> None:
-    if study.worst and study.condition.has_subtasks and study.condition.stepwise:
-        study.report["layouts"] = study.attempt(_LAYOUTS, _layouts, study.worst)
-
-
-def _layouts(study: Study, case: Case) -> list[LayoutRecord]:
-    twins, within = case.twins(study.choose, max(2, study.n // 2), 1)
-    records = []
-    for name, side in (("within", within[0]), ("held-out", twins)):
-        study.results[f"layouts-{name}"] = sweep = patch_layouts(study.model, side)
-        frame = sweep.to_frame()
-        frame = frame[(frame["direction"] == sweep.directions[0]) & (frame["kind"] != "resid_pre")]
-        best = frame.dropna(subset="repair").nlargest(3, "repair")
-        rows = best[["site", "repair", "repair_low", "repair_high"]].to_numpy()
-        records.append(
-            LayoutRecord(
-                twins=f"digit {side.blocked.digits[0]}" if case.digit else name,
-                held_out=name == "held-out",
-                n=len(sweep.puzzles),
-                direction=sweep.directions[0],
-                trained_layout=as_estimate(mean_interval(sweep.donor[0], sweep.puzzles)),
-                other_layout=as_estimate(mean_interval(sweep.recipient[0], sweep.puzzles)),
-                best=[{"name": row[0], "recovery": as_estimate(row[1:])} for row in rows],
-            )
-        )
-    return records
-
-
 def ablate_heads(study: Study) -> None:
     study.report["rotation"] = study.attempt("digit rotation", _rotation)
 
@@ -231,8 +166,16 @@ def _rotation(study: Study) -> RotationRecord:
     }
 
 
-def weigh_explanations(study: Study) -> None:
-    for case in study.falling if study.condition.stepwise and study.condition.has_subtasks else []:
+def explain_worst_case(study: Study) -> None:
+    _weigh_explanations(study, study.falling[:1])
+
+
+def explain_other_cases(study: Study) -> None:
+    _weigh_explanations(study, study.falling[1:])
+
+
+def _weigh_explanations(study: Study, cases: list[Case]) -> None:
+    for case in cases if study.condition.stepwise and study.condition.has_subtasks else []:
         if case.digit:
             name = f"the four hypotheses for {case.name}"
             study.cases[case]["hypotheses"] = study.attempt(name, _hypotheses, case, case.digit)
@@ -274,7 +217,12 @@ def _edit(study: Study, n: int) -> EditRecord:
     edited = best_edit(study.model, range(study.model.cfg.n_layers), n, study.seed)
     if edited is None or edited.provenance is None:
         return {"edits": [], "accuracy": study.report["accuracy"]}
-    return {"edits": edited.provenance.edits, "n": n, "accuracy": study.evaluate(edited).scores}
+    earlier = len(study.model.provenance.edits) if study.model.provenance else 0
+    return {
+        "edits": edited.provenance.edits[earlier:],
+        "n": n,
+        "accuracy": study.evaluate(edited).scores,
+    }
 
 
 def reach_verdict(study: Study) -> None:
@@ -306,9 +254,17 @@ FIRST_STEPS = (
     compare_attention,
     patch_from_naked_singles,
     trace_wrong_tokens,
-    weigh_explanations,
+    explain_worst_case,
     reach_verdict,
     compare_prompts,
 )
-#: These take longer, and do not change the verdict.
-LATER_STEPS = (compare_layouts, ablate_heads, find_circuit, edit_weights)
+#: These change neither the verdict nor the headline.
+LATER_STEPS = (
+    explain_other_cases,
+    check_components,
+    patch_in_reverse,
+    compare_layouts,
+    ablate_heads,
+    find_circuit,
+    edit_weights,
+)

@@ -52,6 +52,8 @@ class Study:
         #: The components on which each case's verdict rests, and the problem that pictures show.
         self.chosen: dict[Case, Components] = {}
         self.example: Twins | Problems | None = None
+        #: The components chosen from Naked Singles, even where the verdict rests on a wrong token.
+        self.restoring: dict[Case, Components] = {}
         source = model.provenance
         self.report = Report(
             verdict="",

@@ -1,5 +1,6 @@
 """Activation patching by role, on any pairs and on twins."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -17,12 +18,16 @@ from sudoku_interp.model.measuring import check_model
 from sudoku_interp.tasks.batch import Problems
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.problems_or_twins import Subjects, blocked_minus_free, both_twins
+from sudoku_interp.tasks.roles import Lines
 from sudoku_interp.tasks.twins import Twins, check_twins
 
 PATTERN_NOTE = (
     "A pattern patch copies the donor's attention on the tokens that both sides have, gives none "
     "to tokens that only the recipient has, and rescales it to sum to 1."
 )
+#: Which twin stands on each side of the four crossings: 0 is the blocked one, and 1 the free.
+_DONORS = (0, 1, 0, 1)
+_RECIPIENTS = (0, 0, 1, 1)
 
 
 def _notes(pairs: Pairs, groups: list[Group]) -> list[str]:
@@ -87,23 +92,24 @@ def patch(
     )
 
 
+def _crossed(twins: Twins, sides: Sequence[int]) -> tuple[Problems, Lines]:
+    """Return these sides of the first twins, then of the second, and so on. Blocked is side 0."""
+    rows = (np.arange(len(twins))[:, None] + len(twins) * np.array(sides)).ravel()
+    return Problems.of([twins.blocked, twins.free])[rows], twins.line.repeat(len(sides))
+
+
 def twin_pairs(donor: Twins, recipient: Twins) -> Pairs:
-    """Return each recipient twin (blocked, then free) with each donor twin (likewise)."""
+    """Return four pairs for each twin: each recipient (blocked, then free) with each donor.
+
+    They stand together, so that a batch runs each problem once.
+    """
     if len(check_twins(donor)) != len(check_twins(recipient)):
         raise InputError(f"cannot pair {len(donor)} donor twins with {len(recipient)} recipients.")
-    pairs = Pairs(
-        Problems.of([donor.blocked, donor.free] * 2),
-        Problems.of([recipient.blocked] * 2 + [recipient.free] * 2),
-        np.tile(recipient.line, 4),
-        np.tile(donor.line, 4),
-    )
+    donors, donor_lines = _crossed(donor, _DONORS)
+    recipients, lines = _crossed(recipient, _RECIPIENTS)
     # A token has one role in all four crossings.
-    sides = [
-        (Problems.of([side] * 4), np.tile(twins.line, 4))
-        for twins in (recipient, donor)
-        for side in (twins.blocked, twins.free)
-    ]
-    return pairs._with_sides(sides)
+    sides = [_crossed(twins, [side] * 4) for twins in (recipient, donor) for side in (0, 1)]
+    return Pairs(donors, recipients, lines, donor_lines)._with_sides(sides)
 
 
 def _leakage(
@@ -115,10 +121,20 @@ def _leakage(
     patched: Float[np.ndarray, "patch 4*n"],
 ) -> Float[np.ndarray, "patch n"]:
     """Return how much more the metric follows the donor's twin than with donors of its own kind."""
-    own_donors = pairs._with_own_kind(Problems.of([recipient.blocked, recipient.free] * 2))
+    own_donors = pairs._with_own_kind(_crossed(recipient, _DONORS)[0])
     extra = patched - measure(model, own_donors, groups, Scorer(metric))[1:]
-    by_donor = reduce(extra, "patch (own donor n) -> donor patch n", "mean", own=2, donor=2)
+    by_donor = reduce(extra, "patch (n own donor) -> donor patch n", "mean", own=2, donor=2)
     return np.asarray(by_donor[0] - by_donor[1])
+
+
+def twin_effects(
+    model: HookedSudokuTransformer, donor: Twins, recipient: Twins, sites: Item | Sweep
+) -> Float[np.ndarray, "patch n"]:
+    """Return the `effect` of `patch_twins` alone, without the crossings that measure leakage."""
+    matched = np.tile(np.equal(_DONORS, _RECIPIENTS), len(recipient))
+    values = _sweep(model, twin_pairs(donor, recipient)[matched], sites, None)[1]
+    differences = values[:, 0::2] - values[:, 1::2]
+    return differences[2:] - differences[0]
 
 
 def patch_twins(
@@ -139,7 +155,7 @@ def patch_twins(
     """
     pairs = twin_pairs(donor, recipient)
     groups, values = _sweep(model, pairs, sites, metric)
-    matched = values[:, : len(donor)] - values[:, -len(donor) :]
+    matched = values[:, 0::4] - values[:, 3::4]
     return PatchResult.of(
         direction,
         groups,

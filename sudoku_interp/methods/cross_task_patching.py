@@ -32,6 +32,16 @@ def naked_twins(model: HookedSudokuTransformer, twins: Twins) -> Twins:
     return check_twins(twins).as_naked_singles(condition.naked_layout, condition.naked_lines)
 
 
+def in_both_layouts(model: HookedSudokuTransformer, twins: Twins) -> dict[str, Twins]:
+    """Return the twins as Naked Singles of each layout, the trained one first."""
+    condition = condition_of(model)
+    other: Layout = "padded" if condition.naked_layout == "unpadded" else "unpadded"
+    return {
+        condition.naked_layout: naked_twins(model, twins),
+        other: twins.as_naked_singles(other, condition.naked_lines),
+    }
+
+
 def at_every_line(model: HookedSudokuTransformer, sites: Sequence[Site]) -> tuple[Site, ...] | None:
     """Return the sites, with each that lies in a line repeated for all five lines.
 
@@ -120,9 +130,5 @@ def patch_layouts(
     The layout that the model was trained on is the first donor. The other is new to it for every
     digit, so run a trained digit beside a held-out one.
     """
-    condition = condition_of(model)
-    other: Layout = "padded" if condition.naked_layout == "unpadded" else "unpadded"
-    sides: dict[str, Twins] = {condition.naked_layout: naked_twins(model, twins)}
-    sides[other] = twins.as_naked_singles(other, condition.naked_lines)
     with allow_unseen_formats():
-        return _both_ways(model, sides, sites, metric)
+        return _both_ways(model, in_both_layouts(model, twins), sites, metric)

@@ -16,8 +16,6 @@ from sudoku_interp.report.sentences.follow_up import describe_sources
 from sudoku_interp.sudoku.grid import Grid
 from sudoku_interp.tasks.twins import Twins
 
-#: On a CPU, twins times a model's weights times the root of its heads stay under this.
-_CPU_WORK = 20_000_000
 #: With more twins than this, one sweep's result would not fit in a file.
 _MOST_TWINS = 100_000
 
@@ -35,16 +33,14 @@ def localise(
     """Return a diagnosis: where accuracy falls, where attention strays, and what restores it.
 
     `n_twins` is the size of each patching sweep, and the other samples scale with it. The default
-    is 32, and fewer on a CPU unless `thorough`, which also searches longer for the circuit and the
+    is 32 on every device. A sweep patches single heads only where all of a layer's heads together
+    change most. `thorough` patches them everywhere, and searches longer for the circuit and the
     edit. `progress` is told each step as it starts, and `announce` is given the headline as soon
     as that is known.
     """
     check_model(model)
     model.require_eval("localise")
-    if n_twins is None:
-        size = sum(weight.numel() for weight in model.parameters()) * model.cfg.n_heads**0.5
-        is_hurried = model.device.type == "cpu" and not thorough
-        n_twins = min(USUAL_TWINS, max(6, round(_CPU_WORK / size))) if is_hurried else USUAL_TWINS
+    n_twins = USUAL_TWINS if n_twins is None else n_twins
     n = check_int("the number of twins", n_twins, 2, _MOST_TWINS)
     seed = check_int("the sample seed", sample_seed, 0)
     study = Study(model, puzzles, n, seed, thorough, progress or (lambda step: None))

@@ -2,13 +2,18 @@
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import sudoku_interp as si
 from sudoku_interp import Site
 from sudoku_interp.diagnosis.cases import Case
 from sudoku_interp.diagnosis.components import random_sets
 from sudoku_interp.diagnosis.mistakes import first_mistakes
+from sudoku_interp.diagnosis.shortlist import shortlist
 from sudoku_interp.diagnosis.sources import make_sources
+from sudoku_interp.methods.activation_patching import twin_effects
+from sudoku_interp.methods.cross_task_patching import naked_twins
+from sudoku_interp.methods.patch_result import less_leakage
 
 
 def test_choosing_and_confirming_share_no_puzzle():
@@ -74,3 +79,26 @@ def test_random_sets_match_size_and_layers(model):
     for group in random_sets(chosen, pool, np.random.default_rng(0)):
         assert [site.layer for site in group] == [0, 2]
         assert group != chosen
+
+
+@pytest.mark.parametrize("fault", ["addressing", "transport", "matching", "context"])
+def test_the_shortlist_keeps_every_site_that_mends_a_planted_fault(fault):
+    model, twins = si.planted_model(fault, device="cpu"), si.make_twins(2).with_digit(4)
+    naked = naked_twins(model, twins)
+    sweep = si.patch_twins(model, naked, twins)
+    shares = less_leakage(sweep).mean(axis=1) / sweep.gap.mean()
+    mending = {group[0] for group, share in zip(sweep.groups, shares, strict=True) if share > 0.1}
+    kept = shortlist(model, naked, twins)
+    assert any(site.head is not None for site in mending)
+    assert mending <= set(kept)
+    assert len(kept) < len(sweep.groups) / 3
+
+
+def test_effects_alone_are_those_of_the_whole_crossing(model):
+    twins = si.make_twins(3, line=None)
+    sites = [Site("v", 1, "blocker"), Site("z", 0, "readout", 1), si.Zero(Site("mlp_out", 0))]
+    effects = twin_effects(model, twins.with_digit(1), twins, sites)
+    assert np.abs(effects).max(axis=1).min() > 1e-5
+    assert_allclose(
+        effects, si.patch_twins(model, twins.with_digit(1), twins, sites).effect[0], atol=1e-6
+    )

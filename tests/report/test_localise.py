@@ -8,10 +8,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from conftest import GRID, outside_data, tiny_recipe
+from numpy.testing import assert_allclose
 
 import sudoku_interp as si
 from sudoku_interp import Grid, InputError
 from sudoku_interp.diagnosis.cases import Case
+from sudoku_interp.diagnosis.sources import make_sources
+from sudoku_interp.report.narrator import write_headline
 from sudoku_interp.report.wording import describe_component, describe_site
 from sudoku_interp.storage.shipped import most_failing
 
@@ -39,6 +42,36 @@ def test_it_finds_the_failing_digit_and_measures_a_repair(failing, diagnosis):
     assert repair["recovery"]["low"] < repair["recovery"]["value"] < repair["recovery"]["high"]
     assert repair["recovery"]["value"] > np.median(repair["random_sets"]["recoveries"]) + 0.1
     assert all(describe_component(part) in diagnosis.finding for part in repair["components"])
+
+
+def test_the_later_steps_fill_in_the_records_and_leave_the_headline_true(diagnosis):
+    assert write_headline(diagnosis.report) == diagnosis.headline
+    for case in filter(lambda case: case["falls"], diagnosis.report["cases"]):
+        sweep = diagnosis.results[case["sweep"]]
+        assert sweep.directions == ["naked into hidden", "hidden into naked"]
+        assert "Single heads were patched only" in sweep.notes[-1]
+        assert case["hypotheses"]
+        for check in ("recovery_on_all_lines", "loss_in_reverse", "with_strangers"):
+            assert case["repair"][check]
+
+
+def test_the_stored_sweep_is_exact_in_both_directions(failing, diagnosis):
+    case = diagnosis.report["cases"][0]
+    stored = diagnosis.results[case["sweep"]]
+    twins = make_sources(None, 0).choose.twins(6, None, 1).with_digit(case["digit"])
+    exact = si.patch_naked_into_hidden(failing, twins, stored.groups[::10])
+    assert_allclose(stored.gap, exact.gap, atol=1e-3)
+    assert_allclose(stored.effect[:, ::10], exact.effect, atol=1e-3)
+    assert_allclose(stored.leakage[:, ::10], exact.leakage, atol=1e-3)
+
+
+def test_the_default_is_32_twins_even_for_the_papers_network_on_a_cpu(monkeypatch):
+    def stop(study):
+        raise InterruptedError(study.n)
+
+    monkeypatch.setattr("sudoku_interp.report.localise.FIRST_STEPS", [stop])
+    with pytest.raises(InterruptedError, match=r"^32$"):
+        si.localise(load(most_failing("digits-unpadded", "fast-3")))
 
 
 @pytest.mark.slow
