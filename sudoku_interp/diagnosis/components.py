@@ -147,6 +147,7 @@ def confirm_components(
         "recovery": recovery,
         "leakage": share_of_gap(result.leakage[0, 0], gap, puzzles),
         "recovery_on_all_lines": None,
+        "loss_in_reverse": None,
         "random_sets": {
             "beaten": beaten,
             "recoveries": (random / gap[few].mean()).tolist() if recovery else [],

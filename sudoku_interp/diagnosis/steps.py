@@ -4,9 +4,7 @@ import numpy as np
 
 from sudoku_interp.circuits.nodes import trace_circuit
 from sudoku_interp.diagnosis.cases import Case, cases_of, could_be_a_shortcut
-from sudoku_interp.diagnosis.components import (
-    verdict_of,
-)
+from sudoku_interp.diagnosis.components import verdict_of
 from sudoku_interp.diagnosis.hypotheses import weigh_hypotheses
 from sudoku_interp.diagnosis.mechanism import between_problems, between_tasks, typical_example
 from sudoku_interp.diagnosis.mistakes import first_mistakes
