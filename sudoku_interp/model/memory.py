@@ -47,6 +47,10 @@ def gpu_share(share: float) -> Iterator[None]:
         _GPU_SHARE.reset(token)
 
 
+def _on_cpu(model: Network) -> bool:
+    return model.device.type == "cpu"
+
+
 def _budget_bytes(model: Network) -> float:
     if (gigabytes := _GIGABYTES.get()) is not None:
         return gigabytes * 1e9
@@ -65,7 +69,7 @@ def _kept_and_working(model: Network) -> tuple[int, int]:
     cfg = model.cfg
     width, patterns = max(cfg.d_model, cfg.n_heads * cfg.d_head), cfg.n_heads * cfg.n_ctx
     kept = 2 * cfg.n_layers * (9 * width + patterns)
-    tokens = cfg.n_ctx * (1 if model.device.type == "cpu" else 4)
+    tokens = cfg.n_ctx * (1 if _on_cpu(model) else 4)
     working = 12 * width + 3 * cfg.d_mlp + 4 * cfg.n_heads * (cfg.n_ctx + tokens)
     return cfg.n_ctx * kept * cfg.dtype.itemsize, tokens * working * cfg.dtype.itemsize
 
@@ -81,18 +85,18 @@ def pack_tokens(model: Network) -> int:
     width = max(cfg.d_model, cfg.n_heads * cfg.d_head)
     each = 12 * width + 2 * cfg.d_mlp + 4 * cfg.n_heads * cfg.n_ctx
     tokens = int(_budget_bytes(model) * working / (kept + working) / each / cfg.dtype.itemsize)
-    return min(tokens, _CPU_PACK) if model.device.type == "cpu" else tokens
+    return min(tokens, _CPU_PACK) if _on_cpu(model) else tokens
 
 
 def step_tokens(model: Network) -> int:
     """How many tokens of such a pass to work on at once. A CPU is slower on large tensors."""
-    return min(pack_tokens(model), _CPU_STEP) if model.device.type == "cpu" else pack_tokens(model)
+    return min(pack_tokens(model), _CPU_STEP) if _on_cpu(model) else pack_tokens(model)
 
 
 def pack_variants(model: Network, reads: int) -> int:
     """How many variants' logits may be held at once, if each has them at this many tokens."""
     most = max(1, pack_tokens(model) * model.cfg.d_model // (reads * model.cfg.d_vocab))
-    return min(most, _CPU_VARIANTS) if model.device.type == "cpu" else most
+    return min(most, _CPU_VARIANTS) if _on_cpu(model) else most
 
 
 def _bytes_per_reply(model: Network) -> int:
@@ -105,7 +109,7 @@ def _bytes_per_reply(model: Network) -> int:
 
 def _cut(model: Network, n: int, bytes_each: int, cpu_chunk: int) -> list[slice]:
     size = max(1, int(_budget_bytes(model) // bytes_each))
-    if model.device.type == "cpu":
+    if _on_cpu(model):
         size = min(size, cpu_chunk)
     return [slice(start, start + size) for start in range(0, n, size)]
 
