@@ -31,6 +31,10 @@ def on_device(value: Any) -> bool:
     return getattr(value, "counts_as_on_device", False)
 
 
+def put_on_device(value: Any) -> None:
+    value.counts_as_on_device = True
+
+
 class Transfers(TorchFunctionMode):
     """An upload copies host data to the device. A wait reads a value back, or needs a size."""
 
@@ -62,7 +66,7 @@ class Transfers(TorchFunctionMode):
                 return found.view_as(found)
         for each in tree_leaves(found) if uses_device or names_device else ():
             if isinstance(each, Tensor):
-                each.counts_as_on_device = True
+                put_on_device(each)
         return found
 
 
@@ -81,10 +85,10 @@ class Operations(TorchDispatchMode):
 def count(model: si.HookedSudokuTransformer, call: Callable[[], Any]) -> dict[str, int]:
     counts = Counter(operations=0, uploads=0, waits=0)
     for weight in model.parameters():
-        weight.counts_as_on_device = True
-    with patch.object(memory, "_on_cpu", lambda model: False), si.memory_budget(20):
-        with Transfers(counts), Operations(counts):
-            call()
+        put_on_device(weight)
+    as_on_a_gpu = patch.object(memory, "_on_cpu", lambda model: False)
+    with as_on_a_gpu, si.memory_budget(20), Transfers(counts), Operations(counts):
+        call()
     return dict(counts)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from sudoku_interp.circuits.edge_graph import EdgeGraph, Mask, Nodes
@@ -17,8 +17,9 @@ from sudoku_interp.engine import statistics
 from sudoku_interp.engine.interventions import Mean, Scene, Zero
 from sudoku_interp.engine.metrics import Metric, Scorer, metric_name
 from sudoku_interp.engine.runner import ReadLogits, Run, as_numpy, in_batches
+from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.memory import most_under_own_budget
+from sudoku_interp.model.memory import most_under_own_budget, pair_batches
 from sudoku_interp.tasks.problems_or_twins import Subjects
 
 #: What a node or an edge carries when it is outside the circuit.
@@ -79,18 +80,32 @@ class Trial:
         """Return what `work` finds on each batch of these examples or of all, joined or summed."""
         chosen = np.arange(len(self)) if examples is None else examples
         cost = runner.cost * self._sides
-        room = min(_MOST_PREPARED, most_under_own_budget(self.model, cost))
 
         def on_batch(at: slice) -> list[Tensor]:
-            key = runner, tuple(chosen[at])
-            if key not in self._prepared:
-                while self._prepared and sum(len(k[1]) for k in (*self._prepared, key)) > room:
-                    self._prepared.popitem()
-                run = Run(self.model, self.subjects.pairs[self._rows(chosen[at])])
-                self._prepared[key] = runner(run, self.graph, self._stand_ins(run, at))
-            return [work(self._prepared[key], chosen[at])]
+            return [work(self._batch(runner, chosen, at), chosen[at])]
 
         return as_numpy(in_batches(self.model, len(chosen), on_batch, cost=cost, summed=summed)[0])
+
+    def _batch(self, runner: type[Runner], chosen: Examples, at: slice) -> Runner:
+        key = runner, tuple(chosen[at])
+        if key not in self._prepared:
+            room = min(_MOST_PREPARED, most_under_own_budget(self.model, runner.cost * self._sides))
+            while self._prepared and sum(len(k[1]) for k in (*self._prepared, key)) > room:
+                self._prepared.popitem()
+            pairs = self.subjects.pairs[self._rows(chosen[at])]
+            run = Run(self.model, pairs, only_read=runner is NodeRun)
+            self._prepared[key] = runner(run, self.graph, self._stand_ins(run, at))
+        batch: Runner = self._prepared[key]
+        return batch
+
+    def mean(self, nodes: Bool[Tensor, "role node"]) -> Float[Tensor, ""]:
+        """Return a circuit's mean metric without waiting for the device. Call it in `measuring`."""
+        every = np.arange(len(self))
+        found = []
+        for at in pair_batches(self.model, len(self), NodeRun.cost * self._sides):
+            batch = self._batch(NodeRun, every, at)
+            found.append(self.paired(self.score(batch.run, batch.logits(nodes))))
+        return torch.cat(found).float().mean()
 
     def values(self, circuits: Sequence[Mask] | Sequence[Nodes]) -> Float[np.ndarray, "circuit n"]:
         """Return the metric that each circuit of edges, or of nodes, gives by itself."""
@@ -98,9 +113,12 @@ class Trial:
         def work(batch: Any, _: Examples) -> Tensor:
             known: dict[bytes, Tensor] = {}
             found = []
-            for circuit in map(batch.effective, circuits):
+            effective: Any = list(map(batch.effective, circuits))
+            # Circuits of nodes go to the device together.
+            sent = send(np.stack(effective), self.model.device) if runner is NodeRun else effective
+            for circuit, given in zip(effective, sent, strict=True):
                 if (key := np.packbits(circuit).tobytes()) not in known:
-                    known[key] = self.paired(self.score(batch.run, batch.logits(circuit)))
+                    known[key] = self.paired(self.score(batch.run, batch.logits(given)))
                 found.append(known[key])
             return torch.stack(found, dim=1)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 from jaxtyping import Float
 
 from sudoku_interp.circuits.edge_graph import EdgeGraph, Nodes
@@ -13,8 +14,9 @@ from sudoku_interp.circuits.wiring import carried, sources
 from sudoku_interp.engine.lending import draw_lenders
 from sudoku_interp.engine.statistics import MIN_GAP
 from sudoku_interp.errors import InputError, check_float, check_int
+from sudoku_interp.model.devices import send
 from sudoku_interp.model.hooked import HookedSudokuTransformer
-from sudoku_interp.model.measuring import check_model
+from sudoku_interp.model.measuring import check_model, measuring
 from sudoku_interp.sudoku.geometry import DIGITS
 from sudoku_interp.sudoku.puzzles import require_fresh
 from sudoku_interp.tasks.batch import Problems
@@ -51,14 +53,19 @@ def _smallest(
 ) -> Nodes:
     """Return the fewest of the best components that keep enough, less any that are not needed."""
     ranks = best_first(np.where(possible, odds, -np.inf).ravel()).argsort().reshape(odds.shape)
-    size = 4
-    while size < possible.sum() and trial.values([ranks < size]).mean() < needed:
-        size += max(2, size // 4)
-    kept = (ranks < size) & possible
-    for rank in reversed(range(kept.sum())):
-        if kept.sum() > 1 and trial.values([kept & (ranks != rank)]).mean() >= needed:
-            kept &= ranks != rank
-    return kept
+    device = trial.model.device
+    with measuring(trial.model):
+        order = send(ranks, device)
+        size = 4
+        while size < possible.sum() and trial.mean(order < size) < needed:
+            size += max(2, size // 4)
+        best = (ranks < size) & possible
+        # The device makes each choice itself, so that nothing waits for it.
+        kept = send(best, device)
+        for rank in reversed(range(best.sum())):
+            fewer = kept & (order != rank)
+            kept = torch.where(fewer.any() & (trial.mean(fewer) >= needed), fewer, kept)
+    return kept.cpu().numpy()
 
 
 def _like(graph: EdgeGraph, kept: Nodes, possible: Nodes, rng: np.random.Generator) -> Nodes:

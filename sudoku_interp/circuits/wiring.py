@@ -1,6 +1,7 @@
 """What each component of a circuit carries, and which tokens each head takes it from."""
 
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from sudoku_interp.engine.metrics import logit_difference
 from sudoku_interp.engine.runner import Run, as_numpy, in_runs
 from sudoku_interp.engine.sites import Site, hook_name
 from sudoku_interp.methods.activation_patching import patch
-from sudoku_interp.model.devices import send
+from sudoku_interp.model.devices import send, send_together
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.sudoku.geometry import COLUMN_OF, ROW_OF, SIZE
 from sudoku_interp.sudoku.symmetry import rotate_digits
@@ -89,16 +90,29 @@ def sources(trial: Trial, sites: list[Site]) -> list[dict[str, Any]]:
         for source in own.topk(_SOURCES).indices.tolist()
     ]
 
+    # No two heads of the circuit have one head and role. So a single tensor can hold, for all those
+    # of a layer, what each writes when the first of its sources is resampled, and so on.
+    numbers = trial.graph.role_numbers(pairs)
+    chosen = np.full((model.cfg.n_layers, _SOURCES, len(roles), model.cfg.n_heads), -1)
+    for index, (site, source, _) in enumerate(wanted):
+        chosen[site.layer, index % _SOURCES, roles.index(site.role), site.head] = source
+
     def resampled(run: Run, at: slice) -> list[Tensor]:
         theirs = run.from_donors(values.values())[0]
-        member = send(members[at, : run.length], model.device)
-        found = [run.logits[None]]
-        for site, source, _ in wanted:
-            z, v, pattern = (run.cache[hook_name(k, site.layer)] for k in ("z", "v", "pattern"))
-            change = (theirs[values[site.layer].hook] - v) * member[..., source, None, None]
-            value = z + einsum(pattern, change, "b h q k, b k h d -> b q h d")
-            found += run.rerun([[Edit(site, run.where(site.role), value)]])
-        return [logit_difference(torch.cat(found))[..., 0].T]
+        role, sources = send_together([numbers[at, : run.length], chosen], model.device)
+        outputs = {}
+        for layer, rank in product(values, range(_SOURCES)):
+            z, v, pattern = (run.cache[hook_name(k, layer)] for k in ("z", "v", "pattern"))
+            is_source = sources[layer, rank][role].mT[..., None] == role[:, None, None]
+            change = theirs[values[layer].hook] - v
+            moved = einsum(pattern * is_source, change, "b h q k, b k h d -> b q h d")
+            outputs[layer, rank] = z + moved
+        variants = [
+            [Edit(site, run.where(site.role), outputs[site.layer, index % _SOURCES])]
+            for index, (site, _, _) in enumerate(wanted)
+        ]
+        found = torch.cat([run.logits[None], *run.rerun(variants)])
+        return [logit_difference(found)[..., 0].T]
 
     totals = trial.subjects.paired(as_numpy(in_runs(model, pairs, resampled, hooks)[0]).T).sum(1)
     return [

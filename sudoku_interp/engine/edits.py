@@ -51,6 +51,8 @@ class Edit:
     change: Callable[[Tensor], Tensor] | None = None
     #: For attention scores, the keys that get a new score. The others keep the score they have.
     keys: Bool[np.ndarray, "batch pos"] | None = None
+    #: If `where` and `value` cover only some tokens, the length of the whole sequence.
+    whole_length: int | None = None
 
     def __post_init__(self) -> None:
         self.site.check_tokens(self.where)
@@ -69,7 +71,7 @@ class Edit:
         length = self.where.shape[1]
         whole = position_first(kind, at_every_token(kind, activation, length))
         # A reply can outrun its format, and the edit knows nothing of the later tokens.
-        keys = length if self.change else self.value.shape[-1]
+        keys = self.whole_length or length
         known = (slice(None), slice(length), ..., slice(keys if kind in KEY_KINDS else None))
         old = whole[known]
         new = self.blended(old, self.change(old) if self.change else self.value)
@@ -92,19 +94,23 @@ class Edit:
         """
         batch, length = self.where.shape
         positions = positions[positions < length]
-        where = self.where[rows[:, None], positions]
+        where = self.where[rows[:, None] if batch > 1 else rows[:, None] * 0, positions]
+        keys = None if self.keys is None else self.keys[rows]
+        part = replace(self, where=where, keys=keys, whole_length=length)
         if change := self.change:
 
             def on_whole(old: Tensor) -> Tensor:
                 index = tuple(send_together([rows[:, None], positions], old.device))
-                return change(old.new_zeros(batch, length, *old.shape[2:]).index_put_(index, old))[
-                    index
-                ]
+                return change(
+                    old.new_zeros(max(batch, len(rows)), length, *old.shape[2:]).index_put_(
+                        index, old
+                    )
+                )[index]
 
-            return replace(self, where=where, change=on_whole)
+            return replace(part, change=on_whole)
         own = rows[:, None] if len(self.value) > 1 else np.zeros((1, 1), dtype=int)
         index = tuple(send_together([own, positions], self.value.device))
-        return replace(self, where=where, value=self.value[index])
+        return replace(part, value=self.value[index])
 
     def mask(self, n_heads: int | None) -> Bool[np.ndarray, "#batch pos *head 1"]:
         if n_heads is None:

@@ -90,7 +90,9 @@ def measure(
         return [torch.cat(found).transpose(0, 1) for found in (scores, broken)]
 
     hooks = {site.hook for site in patched}
-    scores, broken = in_runs(model, pairs, work, hooks, read=read, whole=whole, ids=ids)
+    scores, broken = in_runs(
+        model, pairs, work, hooks, read=read, whole=whole, ids=ids, only_read=not whole
+    )
     if len(rows := broken.any(dim=0).nonzero()):
         index = int(rows[0]) - 1 - with_donors
         under = f"under {', '.join(map(str, groups[index]))}" if index >= 0 else "as it is"

@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from sudoku_interp.engine.continuing import Earlier, after_cells, run_after
 from sudoku_interp.engine.edits import (
     Edit,
     Variant,
@@ -30,6 +31,7 @@ from sudoku_interp.errors import InputError
 from sudoku_interp.model.block import Rotation
 from sudoku_interp.model.devices import send, send_together
 from sudoku_interp.model.fast_paths import what_is_changed
+from sudoku_interp.model.first_layer import first_layer_with_hooks
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.hooks import changing
 from sudoku_interp.model.measuring import measuring
@@ -73,12 +75,26 @@ def as_numpy(values: Tensor) -> np.ndarray:
     return (values.float() if values.is_floating_point() else values).numpy()
 
 
+def _kind(hook: str) -> str:
+    return hook.rpartition("hook_")[2]
+
+
+def _spread(kind: str, value: Tensor, positions: Int[Tensor, "read"], length: int) -> Tensor:
+    """Return an activation that only some tokens have, with zeros at the others."""
+    value = position_first(kind, value)
+    whole = value.new_zeros(len(value), length, *value.shape[2:])
+    return position_first(kind, whole.index_copy_(1, positions, value))
+
+
 class Run:
     """One batch of recipients without any edit, kept so that edited runs can start from it.
 
     `cache` holds the hooks in `keep`. `read` says where the logits are wanted, by default at each
     read-out. Later tokens are left out, unless `whole` or the model's own code might notice.
     A run that lends activations to others takes the sorted labels of their grids, `lends_to`.
+
+    The last layer's outputs reach the logits only at the tokens that are read. With `only_read`,
+    they may be zero at the others, in this run's activations and in its donors'.
     """
 
     def __init__(
@@ -91,6 +107,7 @@ class Run:
         whole: bool = False,
         ids: PositionIds | None = None,
         lends_to: Grids | None = None,
+        only_read: bool = False,
     ) -> None:
         require_seen(model, pairs.format)
         self.model = model
@@ -109,7 +126,10 @@ class Run:
             labelled = send(np.hstack([grids, tokens[:, N_CELLS:]]), model.device)
             ids = model.drawn_ids(labelled, len(pairs.format) if pairs.format else None)
         self._ids = None if ids is None else ids[:, : self.length - N_CELLS]
-        self._read = send(self.read, model.device)
+        places = [self.read, self.columns, np.searchsorted(self.columns, self.read)]
+        self._read, self._columns, self._ranks = send_together(places, model.device)
+        self._only_read = only_read
+        self._recipients: Run | None = None
         self._where: dict[str, Bool[np.ndarray, "batch pos"]] = {}
 
     def where(self, role: str) -> Bool[np.ndarray, "batch pos"]:
@@ -124,7 +144,7 @@ class Run:
         def save(hook: str, value: Tensor) -> Tensor:
             # A user's hook may change a value in place after we have seen it.
             kept = value.clone() if self._is_changed else value
-            cache[hook] = at_every_token(hook.rpartition("hook_")[2], kept, self.length)
+            cache[hook] = at_every_token(_kind(hook), kept, self.length)
             return kept if value.requires_grad else value
 
         saving = [(hook, partial(save, hook)) for hook in keep]
@@ -146,42 +166,86 @@ class Run:
     ) -> tuple[Float[Tensor, "batch column d_vocab"], dict[str, Tensor]]:
         """Return the logits at `columns` and the kept activations, with no needless work.
 
-        Edited passes start at the first edit's layer, and a repeated problem is run once.
+        A repeated problem is run once, and so are the cells that a donor shares with a recipient.
         """
         keep = set(keep)
-        columns = send(self.columns, self.model.device)
-        if not self.packs or any(hook.rpartition("hook_")[2] not in KINDS for hook in keep):
+        kinds = {_kind(hook) for hook in keep} | {edit.site.kind for edit in edits}
+        columns = self._columns
+        if not self.packs or not kinds <= set(KINDS):
             logits, cache = self.forward(edits, keep)
             return logits[:, columns], cache
-        last = self.model.cfg.n_layers - 1
-        hooks = keep | {edit.site.hook for edit in edits}
-        in_last = {hook for hook in hooks if hook.startswith(f"blocks.{last}.")}
-        read = None if in_last - {hook_name(kind, last) for kind in KEPT_KINDS} else columns
-        start = None
-        tokens = self.tokens
+        has_embeddings = bool(kinds & set(EMBEDDING_KINDS))
+        if edits and not keep and not has_embeddings:
+            return self._from_first_edit(edits), {}
+        is_late = self._is_late(keep | {edit.site.hook for edit in edits})
+        read = None if is_late and (edits or not self._only_read) else columns
+        rows = np.arange(len(self.tokens))
         repeats = None
-        if edits and not keep:
-            layer = min(edit.site.layer for edit in edits)
-            early = {hook_name(kind, layer) for kind in (*KEPT_KINDS, *EMBEDDING_KINDS)}
-            start = None if early & hooks else self.start_of(layer)
-        elif not edits and (self._ids is None or len(self._ids) == 1):
+        if not edits and (self._ids is None or len(self._ids) == 1):
             _, firsts, each = np.unique(self._words, axis=0, return_index=True, return_inverse=True)
-            if len(firsts) <= _WORTH_MERGING * len(tokens):
-                repeats = send(each.ravel(), tokens.device)
-                tokens = tokens[send(firsts, tokens.device)]
+            if len(firsts) <= _WORTH_MERGING * len(rows):
+                rows = firsts
+                repeats = send(each.ravel(), self.model.device)
+        tokens = self.tokens if repeats is None else self.tokens[send(rows, self.model.device)]
+        cells = None if edits or has_embeddings else self._known_cells(rows, keep)
         with self._hooked(edits, keep) as cache:
-            logits = quick_pass(self.model, tokens, self._ids, read, start)
-        logits = logits[:, columns] if read is None else logits
+            if cells is None:
+                logits = quick_pass(self.model, tokens, self._ids, read)
+            else:
+                ids = self.model.position_ids(tokens, self._ids)
+                start = first_layer_with_hooks(self.model, None, [(tokens[:, N_CELLS:], ids)])
+                later = None if read is None else read - N_CELLS
+                logits = run_after(self.model, cells, start, tokens, ids, later)
+        for hook, value in cache.items():
+            if read is not None and self._is_late([hook]):
+                cache[hook] = _spread(_kind(hook), value, read, self.length)
+            elif cells is not None:
+                cache[hook] = after_cells(_kind(hook), cells[hook], value)
+        logits = logits[:, columns - self.length] if read is None else logits
         if repeats is None:
             return logits, cache
         return logits[repeats], {hook: cache.pop(hook)[repeats] for hook in list(cache)}
 
-    def start_of(self, layer: int) -> Start:
-        return Start(layer, *(self.cache[hook_name(kind, layer)] for kind in KEPT_KINDS))
+    def _is_late(self, hooks: Iterable[str]) -> bool:
+        """Return whether any hook comes after the last layer's queries, keys and values."""
+        last = f"blocks.{self.model.cfg.n_layers - 1}."
+        return any(hook.startswith(last) and _kind(hook) not in KEPT_KINDS for hook in hooks)
+
+    def _known_cells(self, rows: Int[np.ndarray, "row"], keep: set[str]) -> Earlier | None:
+        """Return the cells' activations in these rows, if the run that we lend to has them all."""
+        other = self._recipients
+        if other is None or self.columns[0] < N_CELLS or not keep <= other._kept_hooks:
+            return None
+        places = {grid.tobytes(): row for row, grid in enumerate(other._words[:, :N_CELLS])}
+        found = [places.get(grid.tobytes(), -1) for grid in self._words[rows, :N_CELLS]]
+        if min(found) < 0:
+            return None
+        return Earlier(other.cache, N_CELLS, send(np.array(found), self.model.device))
+
+    def _from_first_edit(self, edits: Variant) -> Float[Tensor, "batch column d_vocab"]:
+        """Run from the first layer that is edited, and from the first word if no cell is."""
+        layer = min(edit.site.layer for edit in edits)
+        columns = self._columns
+        first = min(int(self.columns[0]), *(int(e.where.any(axis=0).argmax()) for e in edits))
+        first *= first >= N_CELLS
+        hooks = {edit.site.hook for edit in edits}
+        kinds = KEPT_KINDS[: 1 if hooks & {hook_name(k, layer) for k in KEPT_KINDS} else None]
+        start = Start(layer, *(self.cache[hook_name(kind, layer)][:, first:] for kind in kinds))
+        read = None if self._is_late(hooks) else columns - first
+        if first:
+            rows = np.arange(len(self.tokens))
+            edits = [edit.within(rows, np.arange(first, self.length)) for edit in edits]
+        with changing(self.model, as_changes(edits)):
+            if first:
+                earlier = Earlier(self.cache, first, rotate=self.rotate)
+                logits = run_after(self.model, earlier, start, self.tokens, self.ids, read)
+            else:
+                logits = quick_pass(self.model, self.tokens, self._ids, read, start)
+        return logits[:, columns - first] if read is None else logits
 
     def from_columns(self, logits: Float[Tensor, "*variant batch column d_vocab"]) -> Tensor:
         """Return each problem's own read positions, out of those that any problem reads."""
-        rank = send(np.searchsorted(self.columns, self.read), logits.device)[..., None]
+        rank = self._ranks[..., None]
         return logits.take_along_dim(rank[(None,) * (logits.ndim - 3)], dim=-2)
 
     def at_read(self, logits: Float[Tensor, "batch pos d_vocab"]) -> ReadLogits:
@@ -194,8 +258,12 @@ class Run:
 
     @cached_property
     def _unedited(self) -> tuple[Tensor, dict[str, Tensor]]:
+        return self.quickly((), self._kept_hooks)
+
+    @property
+    def _kept_hooks(self) -> set[str]:
         layers = range(self.model.cfg.n_layers if self.packs else 0)
-        return self.quickly((), self._keep | {hook_name(k, n) for k in KEPT_KINDS for n in layers})
+        return self._keep | {hook_name(kind, layer) for kind in KEPT_KINDS for layer in layers}
 
     @property
     def cache(self) -> dict[str, Tensor]:
@@ -218,7 +286,7 @@ class Run:
         self, hook: str, positions: Int[np.ndarray, "batch"], rotated: bool = False
     ) -> Float[Tensor, "batch ..."]:
         """Return a kept activation at one token of each problem: in a pattern, at that query."""
-        value = position_first(hook.rpartition("hook_")[2], self.cache[hook])
+        value = position_first(_kind(hook), self.cache[hook])
         value = self.rotate(value) if rotated else value
         return value[torch.arange(len(value), device=value.device), send(positions, value.device)]
 
@@ -231,7 +299,14 @@ class Run:
         source = self.pairs.source[:, : self.length]
         read = np.take_along_axis(source, self.read, axis=1).clip(min=0)
         read = np.hstack([read, np.full((len(read), 1), source.max())])
-        theirs = Run(self.model, self.pairs.reversed(), read=read, lends_to=self.pairs.grids)
+        theirs = Run(
+            self.model,
+            self.pairs.reversed(),
+            read=read,
+            lends_to=self.pairs.grids,
+            only_read=self._only_read,
+        )
+        theirs._recipients = self if self._keep else None
         logits, cache = theirs.quickly((), kinds)
         index = send(source, self.model.device)
         values = {hook: self._aligned(kinds[hook], hook, cache.pop(hook), index) for hook in kinds}
@@ -259,10 +334,12 @@ class Run:
         """
         sites = set(sites)
         values, logits = self.from_donors(sites)
-        differs = {}
+        found = {}
         for hook, kind in {site.hook: site.kind for site in sites}.items():
             own = position_first(kind, self.cache[hook])
-            differs[hook] = (values[hook] != own).flatten(2).any(dim=2).cpu().numpy()
+            found[hook] = (values[hook] != own).flatten(2).any(dim=2)
+        flags = torch.stack(list(found.values())).cpu().numpy() if found else ()
+        differs = dict(zip(found, flags, strict=True))
         shared = self.pairs.source[:, : self.length] >= 0
         masks = {role: self.where(role) & shared for role in {site.role for site in sites}}
         edits = {
@@ -315,12 +392,16 @@ def in_runs(
     ids: PositionIds | None = None,
     cost: int = 1,
     summed: bool = False,
+    only_read: bool = False,
 ) -> list[Tensor]:
     """Call `work` with the `Run` of each batch of pairs and its place, as `in_batches` does."""
 
     def on_batch(at: slice) -> Sequence[Tensor]:
         own_read = None if read is None else read[at]
         own_ids = ids if ids is None or len(ids) == 1 else ids[at]
-        return work(Run(model, pairs[at], keep, read=own_read, whole=whole, ids=own_ids), at)
+        run = Run(
+            model, pairs[at], keep, read=own_read, whole=whole, ids=own_ids, only_read=only_read
+        )
+        return work(run, at)
 
     return in_batches(model, len(pairs), on_batch, cost=cost, summed=summed)

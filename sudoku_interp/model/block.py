@@ -65,9 +65,11 @@ class Block(nn.Module):
         """Return the queries, keys and values of these positions, or only some of the three."""
         return self._project(resid, parts, self.ln1.quickly)
 
-    def finish(self, resid: Stream, q: Heads, k: Heads, v: Heads, bias: Bias) -> Stream:
+    def finish(
+        self, resid: Stream, q: Heads, k: Heads, v: Heads, bias: Bias, mlp: Step | None = None
+    ) -> Stream:
         """Attend from the positions of `resid` and `q` to all of `k` and `v`, then run the MLP."""
-        return self.after_attention(resid, self.attn.quickly(q, k, v, bias), self.mlp)
+        return self.after_attention(resid, self.attn.quickly(q, k, v, bias), mlp or self.mlp)
 
     def after_attention(self, resid: Stream, attended: Stream, mlp: Step) -> Stream:
         """Add what attention wrote, and then run `mlp`, which gives what the block's own does."""

@@ -3,6 +3,7 @@
 Every hook point of a `Site` still fires. Ask `what_is_changed` before attaching your own hooks.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from sudoku_interp.model.attention import Bias, Heads
-from sudoku_interp.model.block import Rotation, unrotated
+from sudoku_interp.model.block import Rotation, Step, unrotated
 from sudoku_interp.model.hooks import has_hooks
 from sudoku_interp.model.layers import Stream
 from sudoku_interp.model.network import Network, PositionIds, Tokens
@@ -64,11 +65,12 @@ def run_layers(
     rotate: Rotation = unrotated,
     read: Read | None = None,
     cached: CachedKeys | None = None,
+    mlps: Sequence[Step] = (),
 ) -> Float[Tensor, "batch read d_vocab"]:
     """Run some tokens from `start` on, and return the logits at those in `read`, or at all.
 
     They attend to the earlier tokens in `cached` and to each other, under `bias`. Their own keys
-    and values are then added to `cached`.
+    and values are then added to `cached`. `mlps` may stand in for the blocks' own.
     """
     first, resid, q, k, v = start
     blocks = list(model.each_block())[first:]
@@ -96,7 +98,7 @@ def run_layers(
         if cached is not None:
             k, v = cached.add(layer, k, v)
             bias = F.pad(bias, (0, k.shape[1] - bias.shape[3]), value=-torch.inf)
-        resid = block.finish(resid, q, k, v, bias)
+        resid = block.finish(resid, q, k, v, bias, mlps[layer] if mlps else None)
     return model.read_out(resid)
 
 
@@ -106,9 +108,10 @@ def quick_pass(
     ids: PositionIds | None = None,
     read: Read | None = None,
     start: Start | None = None,
+    mlps: Sequence[Step] = (),
 ) -> Float[Tensor, "batch read d_vocab"]:
     """Return the logits of whole sequences at the positions in `read`, or at all."""
     ids = model.position_ids(tokens, ids)
     start = start or Start(0, model(tokens, ids, stop_at_layer=0))
     bias = model.attention_bias(tokens[:, N_CELLS:], ids)
-    return run_layers(model, start, bias, model.rotary_positions(ids), read)
+    return run_layers(model, start, bias, model.rotary_positions(ids), read, mlps=mlps)
