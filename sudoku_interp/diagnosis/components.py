@@ -10,6 +10,7 @@ from torch import Tensor
 from sudoku_interp.diagnosis.records import (
     CaseRecord,
     Component,
+    RandomSets,
     Recovery,
     UnrelatedDonors,
     WrongToken,
@@ -114,25 +115,15 @@ def share_of_gap(values: np.ndarray, gap: np.ndarray, puzzles: np.ndarray) -> Es
 
 
 def confirm_components(
-    model: HookedSudokuTransformer,
-    chosen: Components,
-    first_line: Sides,
-    n_ranking: int,
-    rng: np.random.Generator,
+    model: HookedSudokuTransformer, chosen: Components, first_line: Sides
 ) -> Recovery:
-    """Return the recovery on fresh twins: together, alone, and against random sets."""
+    """Return what the components recover on fresh twins, together and alone."""
     twins, puzzles = first_line[0], first_line[0].puzzles
     naked, gap = naked_twins(model, twins), twin_gap(model, *first_line)
     result = patch_twins(model, naked, twins, [chosen, *((site,) for site in chosen)])
     assert result.leakage is not None
     repair = less_leakage(result)
     recovery = share_of_gap(repair[0], gap, puzzles) if gap.mean() > 0 else None
-
-    # Ranking needs fewer twins than an interval does. The chosen set is ranked on the same ones.
-    few = slice(n_ranking)
-    controls = random_sets(chosen, _components(every_site(model, naked, twins)), rng)
-    random = less_leakage(patch_twins(model, naked[few], twins[few], controls)).mean(axis=1)
-    beaten = float((repair[0, few].mean() > random).mean())
     return {
         "n": len(twins),
         "twin_difference": {
@@ -148,10 +139,28 @@ def confirm_components(
         "leakage": share_of_gap(result.leakage[0, 0], gap, puzzles),
         "recovery_on_all_lines": None,
         "loss_in_reverse": None,
-        "random_sets": {
-            "beaten": beaten,
-            "recoveries": (random / gap[few].mean()).tolist() if recovery else [],
-        },
+    }
+
+
+def against_chance(
+    model: HookedSudokuTransformer,
+    chosen: Components,
+    sides: Sides,
+    n: int,
+    rng: np.random.Generator,
+) -> RandomSets:
+    """Rank the components among random sets, drawn from every component, on the first `n` twins.
+
+    Ranking needs fewer twins than an interval does.
+    """
+    twins, gap = sides[0][:n], twin_gap(model, *sides)
+    naked = naked_twins(model, twins)
+    controls = random_sets(chosen, _components(every_site(model, naked, twins)), rng)
+    repairs = less_leakage(patch_twins(model, naked, twins, [chosen, *controls])).mean(axis=1)
+    has_gap = gap.mean() > 0 and is_clear(gap, sides[0].puzzles)
+    return {
+        "beaten": float((repairs[0] > repairs[1:]).mean()),
+        "recoveries": (repairs[1:] / gap[:n].mean()).tolist() if has_gap else [],
     }
 
 
@@ -173,13 +182,16 @@ def loss_in_reverse(
     return share_of_gap(-effect, twin_gap(model, *sides), twins.puzzles)
 
 
+def recovers_enough(repair: Recovery | WrongToken) -> bool:
+    return repair["recovery"] is not None and repair["recovery"]["value"] >= LOCALISED
+
+
 def verdict_of(repair: Recovery | WrongToken) -> str:
     if not repair["recovery"]:
         return "inconclusive"
-    beats_chance = repair["random_sets"]["beaten"] >= BEATS_RANDOM
-    return (
-        "localised" if repair["recovery"]["value"] >= LOCALISED and beats_chance else "distributed"
-    )
+    if recovers_enough(repair) and repair["random_sets"]["beaten"] >= BEATS_RANDOM:
+        return "localised"
+    return "distributed"
 
 
 def evidence_of(case: CaseRecord) -> Recovery | WrongToken | None:

@@ -8,13 +8,16 @@ import numpy as np
 from sudoku_interp.diagnosis.cases import Case
 from sudoku_interp.diagnosis.components import (
     accuracy_with_unrelated_donors,
+    against_chance,
     choose_components,
     confirm_components,
     loss_in_reverse,
+    recovers_enough,
     recovery_on,
 )
 from sudoku_interp.diagnosis.records import (
     LayoutRecord,
+    RandomSets,
     Recovery,
 )
 from sudoku_interp.diagnosis.shortlist import NOTE, every_site, shortlist
@@ -72,8 +75,17 @@ def _recovery(study: Study, case: Case) -> Recovery | None:
         return {"gap": as_estimate(mean_interval(gap, twins.puzzles)), "recovery": None}
     fresh = case.twins(study.confirm, 3 * study.n, 1)
     study.chosen[case] = study.restoring[case] = chosen = choose_components(model, sweep, twins)
-    rng = np.random.default_rng((study.seed, 12))
-    return confirm_components(model, chosen, fresh, len(twins), rng)
+    record = confirm_components(model, chosen, fresh)
+    # Otherwise the random sets cannot change the verdict, and wait for the further checks.
+    if recovers_enough(record):
+        record["random_sets"] = _against_chance(study, case)
+    return record
+
+
+def _against_chance(study: Study, case: Case) -> RandomSets:
+    n = len(case.twins(study.choose, study.n, 1)[0])
+    fresh, rng = case.twins(study.confirm, 3 * study.n, 1), np.random.default_rng((study.seed, 12))
+    return against_chance(study.model, study.restoring[case], fresh, n, rng)
 
 
 def patch_in_reverse(study: Study) -> None:
@@ -97,6 +109,8 @@ def check_components(study: Study) -> None:
 def _checks(study: Study, case: Case) -> None:
     model, chosen, record = study.model, study.restoring[case], study.cases[case]["repair"]
     assert record is not None
+    if "random_sets" not in record:
+        record["random_sets"] = _against_chance(study, case)
     sides = partial(case.twins, study.confirm, 3 * study.n)
     record["loss_in_reverse"] = loss_in_reverse(model, chosen, sides(1))
     record["recovery_on_all_lines"] = recovery_on(model, chosen, sides(None))

@@ -14,7 +14,7 @@ from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.tasks.twins import Twins
 
 #: A place is one kind of site, in one layer and at one role.
-PLACES = 16
+PLACES = 24
 NOTE = (
     f"Single heads were patched only at the {PLACES} places where patching all of a layer's heads "
     "at once changed most. With thorough=True, they are patched everywhere."

@@ -1,5 +1,7 @@
 """The steps of `localise`, in order. Each reads the earlier ones' records, and adds its own."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from sudoku_interp.circuits.nodes import trace_circuit
@@ -35,11 +37,15 @@ from sudoku_interp.diagnosis.wrong_tokens import (
 from sudoku_interp.extras.editing.repair import USUAL_PUZZLES, best_edit, why_not_repair
 from sudoku_interp.methods.attention_patterns import attention_patterns, figure_2
 from sudoku_interp.methods.digit_rotation import ABLATIONS, digit_rotation
+from sudoku_interp.methods.evaluation import Evaluation
+from sudoku_interp.model.scoring import Scores, score_sets
 from sudoku_interp.sudoku.puzzles import puzzle_ids
-from sudoku_interp.tasks.conditions import USUAL_WITHIN
+from sudoku_interp.tasks.conditions import HIDDEN_SETS, USUAL_WITHIN
 from sudoku_interp.tasks.twins import NoTwinsError, Twins
 
 _EDIT = "an edit of the weights"
+#: The sets of problems whose scores decide which cases fail.
+_DECIDING = {*HIDDEN_SETS, "naked_single"}
 
 
 def _badness(record: CaseRecord) -> tuple[bool, float]:
@@ -47,15 +53,26 @@ def _badness(record: CaseRecord) -> tuple[bool, float]:
     return not record["falls"], record["whole_sequence"]["value"]
 
 
+def _score(study: Study, names: Collection[str]) -> Scores:
+    """Add these sets to the report's scores, which stay in the order that `evaluate` gives."""
+    sets = study.scored_sets
+    scores = score_sets(study.model, {name: sets[name] for name in sets if name in names})
+    scores |= study.report["accuracy"]
+    keys = sorted(scores, key=lambda key: list(sets).index(key.partition("/")[0]))
+    study.report["accuracy"] = scores = {key: scores[key] for key in keys}
+    study.results["accuracy"] = Evaluation(scores, str(study.condition.split))
+    return scores
+
+
+def score_other_tasks(study: Study) -> None:
+    study.progress("accuracy on the other tasks")
+    _score(study, study.scored_sets.keys() - _DECIDING)
+
+
 def measure_accuracy(study: Study) -> None:
     study.progress("accuracy")
-    study.results["accuracy"] = evaluation = study.evaluate(study.model)
-    study.report["accuracy"] = evaluation.scores
-    found = [
-        (c, record)
-        for c in cases_of(study.condition.split)
-        if (record := c.accuracy(evaluation.scores))
-    ]
+    scores = _score(study, _DECIDING)
+    found = [(c, record) for c in cases_of(study.condition.split) if (record := c.accuracy(scores))]
     study.cases = dict(sorted(found, key=lambda pair: _badness(pair[1])))
     study.report["cases"] = list(study.cases.values())
     study.falling = [
@@ -212,15 +229,11 @@ def edit_weights(study: Study) -> None:
 
 
 def _edit(study: Study, n: int) -> EditRecord:
-    edited = best_edit(study.model, range(study.model.cfg.n_layers), n, study.seed)
-    if edited is None or edited.provenance is None:
+    found = best_edit(study.model, range(study.model.cfg.n_layers), n, study.seed)
+    if found is None:
         return {"edits": [], "accuracy": study.report["accuracy"]}
-    earlier = len(study.model.provenance.edits) if study.model.provenance else 0
-    return {
-        "edits": edited.provenance.edits[earlier:],
-        "n": n,
-        "accuracy": study.evaluate(edited).scores,
-    }
+    edited, edits = found
+    return {"edits": edits, "n": n, "accuracy": score_sets(edited, study.scored_sets)}
 
 
 def reach_verdict(study: Study) -> None:
@@ -258,6 +271,7 @@ FIRST_STEPS = (
 )
 #: These change neither the verdict nor the headline.
 LATER_STEPS = (
+    score_other_tasks,
     explain_other_cases,
     check_components,
     patch_in_reverse,

@@ -1,6 +1,7 @@
 """One model's diagnosis while it is being made."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 from sudoku_interp.diagnosis.cases import Case, has_learned
@@ -9,12 +10,13 @@ from sudoku_interp.diagnosis.records import CaseRecord, Report
 from sudoku_interp.diagnosis.shift import Sides
 from sudoku_interp.diagnosis.sources import make_sources
 from sudoku_interp.engine.result import Result
-from sudoku_interp.methods.evaluation import Evaluation, evaluate
+from sudoku_interp.methods.evaluation import sets_to_score
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.model.record import condition_of
 from sudoku_interp.sudoku.grid import Grid
 from sudoku_interp.sudoku.puzzles import stack_grids
 from sudoku_interp.tasks.batch import Problems
+from sudoku_interp.tasks.scored_sets import Sets
 from sudoku_interp.tasks.twins import NoTwinsError, Twins
 
 T = TypeVar("T")
@@ -90,9 +92,11 @@ class Study:
     def has_learned(self) -> bool:
         return has_learned(self.report["accuracy"])
 
-    def evaluate(self, model: HookedSudokuTransformer) -> Evaluation:
+    @cached_property
+    def scored_sets(self) -> Sets:
+        """The problems on which the model is scored, and then its edited copy."""
         n = _PROBLEMS * min(self.n, USUAL_TWINS) // USUAL_TWINS
-        return evaluate(model, self.puzzles, n=n, sample_seed=self.seed)
+        return sets_to_score(self.condition, self.puzzles, n, self.seed)
 
     def watched(self, case: Case) -> Sides:
         """Return the twins on which all attention is measured, so that it has one value."""

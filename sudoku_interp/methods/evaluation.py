@@ -23,9 +23,10 @@ from sudoku_interp.tasks.conditions import (
     STRICT_SETS,
     USUAL_HELD_OUT,
     USUAL_SETS,
+    Condition,
     kind_of_problems,
 )
-from sudoku_interp.tasks.scored_sets import generated_sets, puzzle_sets
+from sudoku_interp.tasks.scored_sets import Sets, generated_sets, puzzle_sets
 
 _OUT = HELD_OUT, USUAL_HELD_OUT
 
@@ -87,11 +88,16 @@ def evaluate(
     that the grids hold, up to `n // 2` of each answer, and a set that they lack is left out.
     """
     condition = condition_of(model)
-    if puzzles is None:
-        sets = generated_sets(condition, n, sample_seed, strict=strict)
-    else:
-        sets = puzzle_sets(condition, puzzles, n, sample_seed, strict=strict)
+    sets = sets_to_score(condition, puzzles, n, sample_seed, strict)
     return Evaluation(score_sets(model, sets), str(condition.split))
+
+
+def sets_to_score(
+    condition: Condition, puzzles: Sequence[Grid] | None, n: int, seed: int, strict: bool = False
+) -> Sets:
+    if puzzles is None:
+        return generated_sets(condition, n, seed, strict=strict)
+    return puzzle_sets(condition, puzzles, n, seed, strict=strict)
 
 
 def plot_evaluation(evaluation: Evaluation, ax: Axes | None = None) -> Figure:

@@ -91,7 +91,7 @@ def test_the_shortlist_keeps_every_site_that_mends_a_planted_fault(fault):
     kept = shortlist(model, naked, twins)
     assert any(site.head is not None for site in mending)
     assert mending <= set(kept)
-    assert len(kept) < len(sweep.groups) / 3
+    assert len(kept) < len(sweep.groups) / 2
 
 
 def test_effects_alone_are_those_of_the_whole_crossing(model):

@@ -14,6 +14,8 @@ import sudoku_interp as si
 from sudoku_interp import Grid, InputError
 from sudoku_interp.diagnosis.cases import Case
 from sudoku_interp.diagnosis.sources import make_sources
+from sudoku_interp.diagnosis.steps import measure_accuracy, score_other_tasks
+from sudoku_interp.diagnosis.study import Study
 from sudoku_interp.report.narrator import write_headline
 from sudoku_interp.report.wording import describe_component, describe_site
 from sudoku_interp.storage.shipped import most_failing
@@ -51,8 +53,17 @@ def test_the_later_steps_fill_in_the_records_and_leave_the_headline_true(diagnos
         assert sweep.directions == ["naked into hidden", "hidden into naked"]
         assert "Single heads were patched only" in sweep.notes[-1]
         assert case["hypotheses"]
-        for check in ("recovery_on_all_lines", "loss_in_reverse", "with_strangers"):
+        for check in ("random_sets", "recovery_on_all_lines", "loss_in_reverse", "with_strangers"):
             assert case["repair"][check]
+
+
+def test_its_scores_are_those_of_evaluate_in_their_order(failing):
+    study = Study(failing, None, 2, 0, False, lambda step: None)
+    measure_accuracy(study)
+    score_other_tasks(study)
+    expected = list(si.evaluate(failing, n=125).scores.items())
+    assert list(study.report["accuracy"].items()) == expected
+    assert list(study.results["accuracy"].scores.items()) == expected
 
 
 def test_the_stored_sweep_is_exact_in_both_directions(failing, diagnosis):

@@ -176,7 +176,6 @@ class Refitter:
         """
         edited = []
         blocks = dict(model.each_block())
-        used = send(self.used, model.device)
 
         def visit(layer: int, name: str, x: Values, y: Values) -> Values | None:
             if layer not in layers:
@@ -187,8 +186,11 @@ class Refitter:
             target = self.kept[layer, name].clone()
             wanted = self.wanted[layer, name][:, first:]
             target[send(moved[self.used], model.device)] = wanted.flatten(0, 1)
-            weights = (self._weights(layer, moved, care) * emphasis)[self.used]
-            change = _regress(x[used], target.sub_(y[used]), send(weights, y.device).to(x.dtype))
+            weights = self._weights(layer, moved, care) * emphasis * self.used
+            # In the last layer, most tokens have no weight.
+            counted, among_used = (send(w > 0, y.device) for w in (weights, weights[self.used]))
+            target = target[among_used].sub_(y[counted])
+            change = _regress(x[counted], target, send(weights[weights > 0], y.device).to(x.dtype))
             del target
             _add(blocks[layer], name, change)
             edited.append(name)

@@ -124,14 +124,15 @@ class _Search:
 
 def best_edit(
     model: HookedSudokuTransformer, layers: Sequence[int], n: int, seed: int
-) -> HookedSudokuTransformer | None:
+) -> tuple[HookedSudokuTransformer, list[str]] | None:
+    """Return the edited copy, and what this edit did to it."""
     with measuring(model):
         best = _Search(model, list(layers), n, seed).best()
         source = model._current_provenance()
     if best is None or source is None:
         return None
     best.model.provenance = replace(source, scores={}, edits=[*source.edits, *best.edits])
-    return best.model
+    return best.model, best.edits
 
 
 def repair(
@@ -176,9 +177,9 @@ def repair(
     ]
     if not chosen:
         raise InputError("layers is empty, so nothing would be edited.")
-    edited = best_edit(model, chosen, n, check_int("the sample seed", sample_seed, 0))
-    if edited is None:
+    found = best_edit(model, chosen, n, check_int("the sample seed", sample_seed, 0))
+    if found is None:
         raise InputError(
             "no edit was found that gains on held-out digits without a loss elsewhere."
         )
-    return edited
+    return found[0]

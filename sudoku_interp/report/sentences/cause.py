@@ -123,13 +123,13 @@ def _confirmation(
     parts = and_list([describe_component(part) for part in found["components"]])
     units = and_list(list(dict.fromkeys(map(name_unit, found["components"]))))
     is_main_evidence = case is report["cases"][0] and found is evidence_of(case)
-    random = found["random_sets"]
     yield Sentence(f"The search chose {parts}.")
     yield Sentence(f"On fresh puzzles, patching {units} {effect}.", 0 if is_main_evidence else None)
-    yield Sentence(
-        f"That was measured on {found['n']} pairs, and beats {rate(random['beaten'], 0)} of "
-        f"{len(random['recoveries'])} random sets of components from the same layers."
-    )
+    if random := found.get("random_sets"):
+        yield Sentence(
+            f"That was measured on {found['n']} pairs, and beats {rate(random['beaten'], 0)} of "
+            f"{len(random['recoveries'])} random sets of components from the same layers."
+        )
     if found is evidence_of(case) and case["verdict"] == "distributed":
         yield Sentence(
             f"It misses the rule for a localised failure: {LOCALISED:.0%} from at most "
