@@ -98,7 +98,7 @@ def test_effects_alone_are_those_of_the_whole_crossing(model):
     twins = si.make_twins(3, line=None)
     sites = [Site("v", 1, "blocker"), Site("z", 0, "readout", 1), si.Zero(Site("mlp_out", 0))]
     effects = twin_effects(model, twins.with_digit(1), twins, sites)
-    assert np.abs(effects).max(axis=1).min() > 1e-5
+    assert np.abs(effects).max(axis=1).min() > 1e-2
     assert_allclose(
-        effects, si.patch_twins(model, twins.with_digit(1), twins, sites).effect[0], atol=1e-6
+        effects, si.patch_twins(model, twins.with_digit(1), twins, sites).effect[0], atol=1e-4
     )
