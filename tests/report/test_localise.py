@@ -57,6 +57,7 @@ def test_the_later_steps_fill_in_the_records_and_leave_the_headline_true(diagnos
             assert case["repair"][check]
 
 
+@pytest.mark.slow
 def test_its_scores_are_those_of_evaluate_in_their_order(failing):
     study = Study(failing, None, 2, 0, False, lambda step: None)
     measure_accuracy(study)
