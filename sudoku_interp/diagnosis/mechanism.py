@@ -40,8 +40,11 @@ def typical_example(
 
 
 def _pattern_of_first_head(chosen: Components, writer: str) -> Site | None:
-    """A key or a value matters through the attention of the token that writes the next word."""
-    for site in chosen:
+    """Return the pattern of the earliest head, since a later one may only pass its fault on.
+
+    A key or a value matters through the attention of the token that writes the next word.
+    """
+    for site in sorted(chosen, key=lambda site: site.layer):
         if site.head is not None:
             role = writer if site.kind in ("k", "v") else site.role
             return Site("pattern", site.layer, role, site.head)

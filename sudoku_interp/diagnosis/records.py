@@ -110,7 +110,7 @@ class Symptom(TypedDict):
 
 
 class Mechanism(TypedDict):
-    """The first head among the worst case's components, if there is one, and an example."""
+    """The earliest head among the worst case's components, if there is one, and an example."""
 
     head: str | None
     #: The role from which the head attends.
@@ -121,6 +121,25 @@ class Mechanism(TypedDict):
     #: Each cell's role in the example.
     marks: list[str]
     symptom: Symptom | None
+
+
+class Carried(TypedDict):
+    """The twin difference in logits: as it is, and when only one route has the right digit."""
+
+    whole: Estimate
+    routes: dict[str, Estimate]
+
+
+class DigitRoutes(TypedDict):
+    """The same twins with trained digits, with a held-out one, and as its Naked Singles."""
+
+    digit: int
+    n: int
+    trained: Carried
+    held_out: Carried
+    naked: Carried | None
+    #: The held-out twin difference if the first layer cannot see the words that those lack.
+    without_extra_words: Estimate | None
 
 
 class Hypothesis(TypedDict):
@@ -151,6 +170,7 @@ class CaseRecord(TypedDict):
     attention: NotRequired[AttentionShift | None]
     repair: NotRequired[Recovery | None]
     wrong_token: NotRequired[WrongToken | None]
+    routes: NotRequired[DigitRoutes | None]
     hypotheses: NotRequired[list[Hypothesis] | None]
     verdict: NotRequired[str]
 

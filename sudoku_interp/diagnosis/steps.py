@@ -7,6 +7,7 @@ import numpy as np
 from sudoku_interp.circuits.nodes import trace_circuit
 from sudoku_interp.diagnosis.cases import Case, cases_of, could_be_a_shortcut
 from sudoku_interp.diagnosis.components import verdict_of
+from sudoku_interp.diagnosis.digit_routes import trace_digit
 from sudoku_interp.diagnosis.hypotheses import weigh_hypotheses
 from sudoku_interp.diagnosis.mechanism import between_problems, between_tasks, typical_example
 from sudoku_interp.diagnosis.mistakes import first_mistakes
@@ -20,6 +21,7 @@ from sudoku_interp.diagnosis.records import (
     AttentionShift,
     CaseRecord,
     CircuitRecord,
+    DigitRoutes,
     EditRecord,
     Hypothesis,
     RotationRecord,
@@ -149,6 +151,18 @@ def _wrong_token(study: Study, case: Case, role: str) -> WrongToken:
     return confirm_carriers(model, chosen, [group[0] for group in sweep.groups], fresh, role, rng)
 
 
+def follow_the_digit(study: Study) -> None:
+    case = study.worst
+    if case and case in study.falling and case.digit and study.condition.stepwise:
+        record = study.cases[case]
+        if not record.get("wrong_token"):
+            record["routes"] = study.attempt(f"the routes of {case.name}", _routes, case)
+
+
+def _routes(study: Study, case: Case) -> DigitRoutes:
+    return trace_digit(study.model, case.twins(study.confirm, max(8, study.n), None))
+
+
 def compare_prompts(study: Study) -> None:
     if (case := study.worst) in study.chosen and isinstance(study.example, Twins):
         shift = study.cases[case].get("attention")
@@ -265,6 +279,7 @@ FIRST_STEPS = (
     compare_attention,
     patch_from_naked_singles,
     trace_wrong_tokens,
+    follow_the_digit,
     explain_worst_case,
     reach_verdict,
     compare_prompts,

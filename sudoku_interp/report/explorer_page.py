@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sudoku_interp.report.explorer_views import LEVELS, ExplorerData
+from sudoku_interp.report.wording import NOTABLE_ATTENTION, and_list
 from sudoku_interp.sudoku.geometry import DIGITS, N_CELLS, PEERS, SIZE
 from sudoku_interp.tasks.vocabulary import NUMERAL, to_words
 
@@ -113,7 +114,8 @@ def _model(found: ExplorerData, index: int) -> dict[str, Any]:
     # With a patch, the head to watch is the one whose attention the patch brings back.
     watched = (found.patched_attention[own] - seen)[failing - 1] if patch else seen[working - 1]
     on_blockers = [watched[:, :, at, marks[at]["blockers"]].sum(axis=-1) for at in blocked]
-    finder = _strongest(np.sum(on_blockers, axis=0)) if blocked else None
+    most = np.max([np.zeros((layers, heads)), *on_blockers], axis=0)
+    finder = _strongest(most) if most.max() >= NOTABLE_ATTENTION * LEVELS else None
 
     choices = [focus.get("head")]
     choices += [[site["layer"], site["head"]] for site in patch if site["head"] is not None]
@@ -127,7 +129,7 @@ def _model(found: ExplorerData, index: int) -> dict[str, Any]:
         "layers": layers,
         "heads": heads,
         "views": views,
-        "patch": " and ".join(dict.fromkeys(site["name"] for site in patch)),
+        "patch": and_list(list(dict.fromkeys(site["name"] for site in patch))),
         "finder": finder,
         "opening": {
             "layer": layer,

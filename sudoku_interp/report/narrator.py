@@ -7,7 +7,7 @@ its picture.
 from dataclasses import replace
 
 from sudoku_interp.diagnosis.records import CaseRecord, Report
-from sudoku_interp.report.sentences import Sentence, accuracy, cause, circuit, follow_up
+from sudoku_interp.report.sentences import Sentence, accuracy, cause, circuit, follow_up, routes
 
 MOST_WORDS = 90
 
@@ -15,6 +15,7 @@ MOST_WORDS = 90
 _OPENING = {"Accuracy": accuracy.overview, "With 95% intervals": accuracy.intervals}
 _FOR_EACH_CASE = {
     "Mistakes": accuracy.mistakes,
+    "Route": routes.digit_routes,
     "Verdict": cause.verdict,
     "Wrong token": cause.wrong_token,
     "Patching": cause.patching,

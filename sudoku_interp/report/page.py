@@ -13,7 +13,6 @@ from sudoku_interp.engine.statistics import Estimate, accuracy_interval
 from sudoku_interp.methods.attention_patterns import RotatedAttention
 from sudoku_interp.report import narrator, pictures, wording
 from sudoku_interp.report.explorer import Exploration, opened_on_the_cause
-from sudoku_interp.report.sentences.cause import agree
 from sudoku_interp.report.sentences.circuit import parts_of
 from sudoku_interp.report.terms import Glossary
 from sudoku_interp.tasks.conditions import HELD_OUT, USUAL_HELD_OUT, USUAL_WITHIN, WITHIN
@@ -47,13 +46,13 @@ def _templates() -> Environment:
     environment.filters.update(
         percent=wording.percent,
         rate=wording.rate,
+        tenths=wording.tenths,
         role=wording.describe_role,
         component=wording.describe_component,
         favourite=favourite,
         mechanism_caption=pictures.mechanism_caption,
         set_name=_set_name,
     )
-    environment.tests["traced"] = lambda case: case.get("wrong_token") or case.get("repair")
     return environment
 
 
@@ -89,21 +88,20 @@ def _of_the_example(report: Report, results: Results, worst: CaseRecord | None) 
 
 
 def render_report(report: Report, headline: str, results: Results) -> str:
-    told: list[CaseRecord] = []
-    agreeing: list[CaseRecord] = []
-    for case in narrator.falling_cases(report):
-        (agreeing if any(agree(case, one) for one in told) else told).append(case)
+    falling = narrator.falling_cases(report)
+    worst = falling[0] if falling else None
     template = _templates().get_template("report.html.jinja")
     return template.render(
-        {"mechanism": None, **report, **_of_the_example(report, results, next(iter(told), None))},
+        {"mechanism": None, **report, **_of_the_example(report, results, worst)},
         headline=headline,
         paragraphs=narrator.write_paragraphs(report),
-        told=told,
-        agreeing=agreeing,
+        falling=falling,
+        worst=worst,
         strict_answers=_accuracies(report, strict=True),
         whole_replies=_accuracies(report, strict=False),
         circuit_parts=parts_of(report),
         glossary=Glossary(),
+        ROUTES=wording.ROUTES,
         HYPOTHESES=wording.HYPOTHESES,
     )
 

@@ -9,7 +9,7 @@ from sudoku_interp.diagnosis.mechanism import favourite
 from sudoku_interp.diagnosis.records import CaseRecord, Mechanism, PromptAttention
 from sudoku_interp.methods.attention_patterns import RotatedAttention
 from sudoku_interp.report.sentences.cause import loses_attention
-from sudoku_interp.report.wording import and_list, describe_role, rate
+from sudoku_interp.report.wording import NOTABLE_ATTENTION, and_list, describe_role, rate
 from sudoku_interp.sudoku.geometry import N_CELLS
 from sudoku_interp.tasks.vocabulary import text_lines, to_words
 
@@ -81,7 +81,10 @@ def _answer(label: str, no_minus_yes: float, truth: bool) -> str:
 
 
 def rotations(shown: RotatedAttention, case: CaseRecord | None) -> Rotations | None:
-    """Return the paper's Figure 2 for one head, if the example is a twin of a held-out digit."""
+    """Return the paper's Figure 2 for one head, if digits are held out and a head has one to show.
+
+    Many models judge a cell with no head that looks at the blocker.
+    """
     if shown.without_blocker is None or not shown.held_out_digits:
         return None
     layer, head = _blocker_head(shown, case)
@@ -105,6 +108,8 @@ def rotations(shown: RotatedAttention, case: CaseRecord | None) -> Rotations | N
         for index, (digit, share) in enumerate(shares.items())
     ]
     trained = [share for digit, share in shares.items() if digit not in shown.held_out_digits]
+    if max(trained) < NOTABLE_ATTENTION:
+        return None
     span = " to ".join(dict.fromkeys(rate(each(trained), 0) for each in (min, max)))
     held_out = [f"{rate(shares[digit], 0)} for digit {digit}" for digit in shown.held_out_digits]
     return Rotations(

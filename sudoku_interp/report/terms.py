@@ -33,7 +33,7 @@ TERMS = (
     Term("peers", "A cell's *peers* are the cells that share a house with it."),
     Term(
         "naked singles?",
-        "A *Naked Single* is the subtask that asks only for such lines, after a shorter prompt.",
+        "A *Naked Single* is the subtask that asks only for lines, after a shorter prompt.",
     ),
     Term("full houses?", "A *Full House* is the subtask that asks if each other cell is filled."),
     Term("question word", "The *question word*, such as can_contain, comes just after the prompt."),
@@ -65,6 +65,11 @@ TERMS = (
         "gap",
         "The *gap* is the twin difference within distribution minus that of held-out problems. It "
         "is in logits, and is not an accuracy.",
+    ),
+    Term(
+        "routes?",
+        "A *route* is a way for the prompt's digit to reach the read-out. Later layers can read "
+        "its own token, or a copy that earlier layers have written at a later word.",
     ),
     Term("leakage", "*Leakage* is the part of a patch's effect that only copies an answer over."),
     Term(
@@ -98,7 +103,7 @@ class Glossary:
     def __init__(self) -> None:
         self._defined: set[Term] = set()
 
-    def introduce(self, html: str) -> Markup:
+    def introduce(self, html: str) -> list[Markup]:
         """Return the definitions that this part of the page needs, and that it still lacks."""
         text = Markup(re.sub(r"(?s)<(script|style)>.*?</\1>|<[^>]*>", " ", html)).striptags()
         needed = []
@@ -107,5 +112,5 @@ class Glossary:
                 needed.append(term)
                 text += f" {term.definition}"
         self._defined.update(needed)
-        sentences = " ".join(term.definition for term in reversed(needed))
-        return Markup(re.sub(r"\*(.+?)\*", r"<dfn>\1</dfn>", sentences))
+        definitions = (term.definition for term in reversed(needed))
+        return [Markup(re.sub(r"\*(.+?)\*", r"<dfn>\1</dfn>", each)) for each in definitions]

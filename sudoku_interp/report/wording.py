@@ -3,6 +3,8 @@
 from sudoku_interp.diagnosis.records import Component
 from sudoku_interp.engine.statistics import Estimate
 
+#: A head is said to look at a token from this share of its attention.
+NOTABLE_ATTENTION = 0.2
 ROLES = {
     "sos": "the start token",
     "task": "the task's name",
@@ -35,9 +37,15 @@ ROLES = {
     "other_cells": "unrelated cells",
 }
 PARTS = {"z": "output", "q": "query", "k": "key", "v": "value", "pattern": "attention pattern"}
+#: Where the digit is held on each of its routes from the prompt to the read-out.
+ROUTES = {
+    "candidate": "the digit's own token",
+    "question": "a copy at the question word",
+    "lines": "a copy in each line",
+}
 #: What each hypothesis says.
 HYPOTHESES = {
-    "addressing": "the heads that could read the digit do not look at it in a Hidden Single",
+    "addressing": "the heads that could read the digit look at it too little in a Hidden Single",
     "transport": "the heads look at the digit, but what they read there is wrong",
     "matching": "Hidden Singles find the blocker with other heads than Naked Singles do",
     "context": "the task's words select a route that knows only the trained digits",
@@ -61,9 +69,16 @@ def percent(estimate: Estimate, places: int = 0) -> str:
     return f"{rate(estimate['value'], places)} ({bounds(estimate, places)})"
 
 
+def tenths(value: float) -> str:
+    """Return a number to one place, with no sign if that reads zero."""
+    return f"{round(value, 1) + 0:.1f}"
+
+
 def logits(estimate: Estimate) -> str:
     """Return an estimate such as "9.8 (9.1 to 10.4)"."""
-    return "{value:.1f} ({low:.1f} to {high:.1f})".format(**estimate)
+    return "{} ({} to {})".format(
+        *map(tenths, (estimate["value"], estimate["low"], estimate["high"]))
+    )
 
 
 def and_list(items: list[str], word: str = "and") -> str:

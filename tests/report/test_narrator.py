@@ -26,8 +26,8 @@ def test_the_headline_comes_early_and_follows_the_attention_that_is_measured():
     assert heard.index(found.headline) < heard.index("digit rotation")
     assert len(found.headline.split()) <= 90
     assert re.findall(r"L\dH\d", found.headline)[:2] == ["L0H1", "L2H0"]
-    assert "word 2, which is the digit in a Naked Single" in found.headline
-    assert "but goal_cell in a Hidden Single" in found.headline
+    assert "word 2: the digit in Naked Singles" in found.headline
+    assert "but goal_cell in Hidden Singles" in found.headline
     for prompt in found.report["mechanism"]["prompts"]:
         total = sum(prompt["attention"]) + prompt["on_grid"] + prompt["on_reply"]
         assert total == pytest.approx(1, abs=1e-4)

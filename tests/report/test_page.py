@@ -34,33 +34,11 @@ STORED = {
 }
 KINDS = ["planted", *MODELS, *STORED]
 #: Words that a researcher from another project would have to ask about.
-JARGON = [
-    "hidden single",
-    "naked single",
-    "full house",
-    "goal cell",
-    "queried cell",
-    "blocker",
-    "peers",
-    "strict",
-    "within distribution",
-    "held-out",
-    "read-out",
-    "question word",
-    "twins",
-    "twin difference",
-    "gap",
-    "leakage",
-    "component",
-    "patch",
-    "localised",
-    "distributed",
-    "circuit",
-    "addressing",
-    "transport",
-    "matching",
-    "fresh",
-]
+JARGON = (
+    r"\b(hidden single|naked single|full house|goal cell|queried cell|blocker|peers|strict|"
+    r"within distribution|held-out|read-out|question word|twins|twin difference|gap|leakage|route|"
+    r"component|patch|localised|distributed|circuit|addressing|transport|matching|fresh)"
+)
 #: Opens every fold, and lists whatever is wider than its box or is cut off by it.
 TOO_WIDE = """(given) => {
   const page = given ?? document;
@@ -165,7 +143,7 @@ def test_each_term_is_defined_once_and_no_raw_name_is_shown(show, kind):
     text = page.inner_text("main").lower()
     defined = [term.lower() for term in page.locator("dfn").all_inner_texts()]
     assert len(defined) == len(set(defined))
-    assert {term for term in JARGON if re.search(rf"\b{term}", text)} <= set(defined)
+    assert set(re.findall(JARGON, text)) <= set(defined)
     assert not re.search(r"resid_|mlp_out|\breadout\b|other_|_word\b|queried_cell|line\d\.", text)
 
 
@@ -194,6 +172,23 @@ def test_the_caption_of_the_six_boards_gives_their_shades(show, kind):
     assert [trained[0], trained[-1], first, second] == pytest.approx(expected, abs=1.5)
     assert percents(figure.locator(".boards").inner_text()) == pytest.approx(drawn, abs=1.5)
     assert "fed the right text" in caption
+
+
+@pytest.mark.parametrize("kind", ["planted", "digits", "version-6"])
+def test_the_reason_for_the_failure_gives_the_lengths_of_its_bars(show, kind):
+    page = show(kind)
+    full = int(re.search(r"0 to (\d+) logits", page.inner_text("#routes figcaption"))[1])
+    scale = full / page.locator("#routes u").first.bounding_box()["width"]
+    lengths = [bar.bounding_box()["width"] * scale for bar in page.locator("#routes i").all()]
+    written = np.array(page.locator("#routes .amount").all_inner_texts(), dtype=float)
+    assert abs(written) == pytest.approx(lengths, abs=0.3)
+    whole, *rows = written.reshape(-1, 3)
+    best = int(np.argmax([trained for trained, _, _ in rows]))
+    label = page.locator("#routes .label").all_inner_texts()[2 + best]
+    text = page.inner_text("p:has(+ #routes)")
+    assert f"{label.removeprefix('Only through ')} carries trained digits" in text.lower()
+    told = [float(number) for number in re.findall(r"-?\d+\.\d", text)]
+    assert told[:6] == [*rows[best][:2], *whole[:2], rows[best][2], whole[2]]
 
 
 @pytest.mark.parametrize("kind", ["planted", "digits", "columns", "version-3"])
@@ -234,10 +229,13 @@ def test_the_circuit_shows_every_blamed_unit_and_the_falls_that_its_text_gives(s
         assert unit in blamed or re.sub(r"layer (\d)'s", r"L\1", unit) in blamed
     cards = [" ".join(card.split()) for card in page.locator(".part:has(.falls)").all_inner_texts()]
     told = re.findall(r"(L\dH\d at [^(.]*?) \(to (.*?), from (\d+%) to (\d+%)\)", text)
-    assert len(told) == (len(cards) if len(cards) <= 3 else 2)
-    for (name, role, before, after), card in zip(told, cards, strict=False):
-        assert card.startswith(name)
+    assert len(told) == min(len(cards), 2)
+    assert len(cards) <= 2 or f"falls in {len(cards)} heads" in text
+    falls = sorted(-np.diff(percents(card))[0] for card in cards)
+    for name, role, before, after in told:
+        (card,) = (card for card in cards if card.startswith(name))
         assert card.endswith(f"{role}: {before} → {after}")
+        assert -np.diff(percents(card))[0] >= falls[-len(told)] - 1
 
 
 @pytest.mark.parametrize("kind", ["columns", "rows"])
@@ -245,4 +243,4 @@ def test_a_head_that_looks_as_before_is_not_said_to_lose_the_blocker(kind):
     """In these two models, unmatched twins made heads that follow a column seem to fail."""
     report = diagnose(kind).report
     assert not [s for s in report["circuit"]["steps"] if s["reads"] == "blocker" and s["breaks"]]
-    assert "no head clearly loses sight of the blocker" in diagnose(kind).finding
+    assert "no head's attention to the blocker clearly falls" in diagnose(kind).finding

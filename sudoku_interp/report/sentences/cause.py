@@ -17,6 +17,7 @@ from sudoku_interp.engine.statistics import Estimate
 from sudoku_interp.report.sentences import Sentence
 from sudoku_interp.report.wording import (
     HYPOTHESES,
+    NOTABLE_ATTENTION,
     and_list,
     bounds,
     describe_component,
@@ -27,9 +28,6 @@ from sudoku_interp.report.wording import (
     rate,
 )
 
-#: A head reads the digit if it gives it this share of its attention.
-_READS = 0.2
-
 
 def units_of(case: CaseRecord) -> list[str]:
     """Return the heads and MLPs on which a case's verdict rests."""
@@ -37,7 +35,7 @@ def units_of(case: CaseRecord) -> list[str]:
     return list(dict.fromkeys(map(name_unit, evidence["components"]))) if evidence else []
 
 
-def agree(one: CaseRecord, other: CaseRecord) -> bool:
+def _agree(one: CaseRecord, other: CaseRecord) -> bool:
     """Return whether two cases have one verdict, and the same head or MLP comes first in both."""
     return one.get("verdict") == other.get("verdict") and units_of(one)[:1] == units_of(other)[:1]
 
@@ -65,7 +63,7 @@ def verdict(report: Report, case: CaseRecord) -> Iterator[Sentence]:
         mechanism = report.get("mechanism")
         yield Sentence(_cause(units, is_localised), 0)
         if how := _how(case, mechanism, is_alone=is_localised and len(units) == 1):
-            yield Sentence(how, 2)
+            yield Sentence(how, 1)
         if mechanism and mechanism["symptom"]:
             name = _name_head(mechanism["symptom"])
             yield Sentence(f"{name} then misses the blocking digit, which is only a symptom.", 3)
@@ -76,14 +74,14 @@ def _comparison(case: CaseRecord, worst: CaseRecord) -> str:
     units = units_of(case)
     if case.get("verdict") != "localised":
         return f"{name}'s cause is distributed." if units else f"{name}'s cause was not found."
-    if agree(case, worst):
+    if _agree(case, worst):
         return f"{name} has the same cause."
     return f"{name} is traced to {and_list(units)}."
 
 
 def _cause(units: list[str], is_localised: bool) -> str:
     if not is_localised:
-        return "The cause is distributed, since no small set of components explains it."
+        return "The cause is distributed."
     if len(units) > 1:
         return f"The cause is in {and_list(units)}."
     return f"The cause is {units[0] if units[0].endswith('MLP') else f'head {units[0]}'}."
@@ -99,12 +97,12 @@ def _how(case: CaseRecord, mechanism: Mechanism | None, is_alone: bool) -> str |
         place = favourite(hidden)
         # A prompt ends with its digit.
         digit = len(naked["words"]) - 1
-        if naked["attention"][-1] >= max(_READS, 2 * hidden["attention"][-1]):
+        if naked["attention"][-1] >= max(NOTABLE_ATTENTION, 2 * hidden["attention"][-1]):
             target = hidden["words"][place] if isinstance(place, int) else place
             if place == digit == favourite(naked):
                 return (
-                    f"{subject} looks most at word {digit}, which is the digit in a Naked Single "
-                    f"(the subtask) but {target} in a Hidden Single."
+                    f"{subject} looks most at word {digit}: the digit in Naked Singles (the "
+                    f"subtask), but {target} in Hidden Singles."
                 )
             if place != len(hidden["words"]) - 1:
                 target = f"word {place}, {target}," if isinstance(place, int) else target
@@ -124,11 +122,11 @@ def _confirmation(
     units = and_list(list(dict.fromkeys(map(name_unit, found["components"]))))
     is_main_evidence = case is report["cases"][0] and found is evidence_of(case)
     yield Sentence(f"The search chose {parts}.")
-    yield Sentence(f"On fresh puzzles, patching {units} {effect}.", 0 if is_main_evidence else None)
+    yield Sentence(f"Patching {units} {effect}.", 0 if is_main_evidence else None)
     if random := found.get("random_sets"):
         yield Sentence(
-            f"That was measured on {found['n']} pairs, and beats {rate(random['beaten'], 0)} of "
-            f"{len(random['recoveries'])} random sets of components from the same layers."
+            f"That was measured on {found['n']} fresh pairs, and beats {rate(random['beaten'], 0)} "
+            f"of {len(random['recoveries'])} random sets of components from the same layers."
         )
     if found is evidence_of(case) and case["verdict"] == "distributed":
         yield Sentence(
@@ -216,10 +214,10 @@ def attention(report: Report, case: CaseRecord) -> Iterator[Sentence]:
         if finder["gain"]["clear"] and finder["gain"]["change"]["value"] > 0:
             yield Sentence(f"It goes most to {describe_role(finder['gain']['to'])} instead.")
     else:
-        yield Sentence("From the read-out, no head clearly loses sight of the blocker.")
+        yield Sentence("From the read-out, no head's attention to the blocker clearly falls.")
     if mechanism and mechanism["symptom"]:
         patched = rate(mechanism["symptom"]["patched"], 0)
-        yield Sentence(f"With the chosen components patched, the blocker gets {patched} again.")
+        yield Sentence(f"With {and_list(units_of(case))} patched, the blocker gets {patched}.")
 
 
 def hypotheses(report: Report, case: CaseRecord) -> Iterator[Sentence]:

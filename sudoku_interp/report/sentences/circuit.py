@@ -4,17 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sudoku_interp.diagnosis.components import evidence_of
-from sudoku_interp.diagnosis.records import CircuitStep, Component, Report
+from sudoku_interp.diagnosis.records import Report
+from sudoku_interp.engine.sites import Site
 from sudoku_interp.report.sentences import Sentence
 from sudoku_interp.report.sentences.cause import units_of
 from sudoku_interp.report.wording import (
     and_list,
-    describe_component,
     describe_role,
     describe_site,
     percent,
     rate,
 )
+from sudoku_interp.tasks.formats import HIDDEN_SINGLE
 
 
 @dataclass(frozen=True)
@@ -30,36 +31,50 @@ class Part:
     falls: bool = False
 
 
-def _is_step(component: Component, step: CircuitStep) -> bool:
-    """A head's key or value acts wherever that head attends from."""
-    unit, _, role = step["name"].rpartition(" at ")
-    own = "{} MLP" if component["head"] is None else f"{{}}H{component['head']}"
-    return unit == own.format(f"L{component['layer']}") and (
-        component["kind"] in ("k", "v") or component["role"].rpartition(".")[2] == role
-    )
+def _blamed(report: Report) -> list[Site]:
+    """Return where the worst case's components act. A key or a value acts where it is read."""
+    case = report["cases"][0]
+    evidence, token = evidence_of(case), case.get("wrong_token")
+    roles = HIDDEN_SINGLE.roles
+    reader = roles[roles.index(token["role"]) - 1] if token else "readout"
+    sites = [
+        Site(
+            "mlp_out" if part["head"] is None else "z",
+            part["layer"],
+            reader if part["kind"] in ("k", "v") else part["role"],
+            part["head"],
+        )
+        for part in (evidence["components"] if evidence else [])
+    ]
+    return list(dict.fromkeys(sites))
+
+
+def _step_name(site: Site) -> str:
+    """The circuit is about any one line, so its roles name none."""
+    return f"{site.unit} at {site.role.rpartition('.')[2]}"
 
 
 def parts_of(report: Report) -> list[Part]:
     """Return what the picture of the circuit draws, which is all that its sentences may use."""
     if not (found := report["circuit"]):
         return []
-    evidence = evidence_of(report["cases"][0])
-    blamed = evidence["components"] if evidence else []
+    blamed = _blamed(report)
+    heads = [site.unit for site in blamed if site.head is not None]
     parts = []
     for step in found["steps"]:
         attention = None
         if step["reads"] and not report["puzzles"].get("unmatched"):
             attention = describe_role(step["reads"]), step["within"], step["held_out"]
         layer = int(step["name"].removeprefix("L").replace("H", " ").split()[0])
-        is_blamed = any(_is_step(component, step) for component in blamed)
+        is_blamed = step["name"] in map(_step_name, blamed) or step["name"].split()[0] in heads
         falls = bool(attention and step.get("breaks"))
         parts.append(
             Part(describe_site(step["name"]), layer, step["job"], is_blamed, attention, falls)
         )
     return parts + [
-        Part(describe_component(component), component["layer"], job=None, is_blamed=True)
-        for component in blamed
-        if not any(_is_step(component, step) for step in found["steps"])
+        Part(describe_site(str(site)), site.layer, job=None, is_blamed=True)
+        for site in blamed
+        if _step_name(site) not in (step["name"] for step in found["steps"])
     ]
 
 
@@ -90,12 +105,11 @@ def _falls(case: str, parts: list[Part]) -> Iterator[Sentence]:
     measured = [(part, *part.attention) for part in parts if part.attention]
     falls = [
         f"{part.name} (to {role}, from {rate(within, 0)} to {rate(held_out, 0)})"
-        for part, role, within, held_out in measured
+        for part, role, within, held_out in sorted(measured, key=lambda each: each[3] - each[2])
         if part.falls
     ]
-    if len(falls) > 3:
-        falls[2:] = [f"{len(falls) - 2} more heads"]
     if falls:
-        yield Sentence(f"On {case}, attention falls in {and_list(falls)}.")
+        count = f"{len(falls)} heads, and most in " if len(falls) > 2 else ""
+        yield Sentence(f"On {case}, attention falls in {count}{and_list(falls[:2])}.")
     elif measured:
         yield Sentence(f"On {case}, attention falls clearly in none of its heads at a word.")
