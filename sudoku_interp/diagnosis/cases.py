@@ -50,7 +50,8 @@ class Case:
                 base.with_digit(d) for d in self.split.trained.digits
             ]
         pool = source.twins(4 * n + SPARE_TWINS, self.split.trained, line)
-        held_out, within = match_twins(source.twins(3 * n + 16, self.split.held_out, line), pool, n)
+        held_out = source.twins(3 * n + 32, self.split.held_out, line)
+        held_out, within = match_twins(held_out, pool, n, self.split.trained)
         return held_out, [within]
 
     def problems(self, source: Source, n: int, steps: bool = True) -> Problems:

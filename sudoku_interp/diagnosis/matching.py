@@ -9,27 +9,29 @@ from jaxtyping import Int
 
 from sudoku_interp.sudoku.geometry import HOUSE_OF
 from sudoku_interp.tasks import roles
+from sudoku_interp.tasks.splits import Scope
 from sudoku_interp.tasks.twins import NoTwinsError, Twins
 
 #: However few twins are wanted, the pool has this many more, so that it holds most kinds.
-SPARE_TWINS = 128
+SPARE_TWINS = 192
 
 
-def geometry(twins: Twins) -> Int[np.ndarray, "n 4"]:
-    """Return each twin's line, and whether its blocker shares the queried row, column and box."""
+def _geometry(twins: Twins) -> Int[np.ndarray, "n 5"]:
+    """Return each twin's line, its copies of the digit, and which houses its blocker shares."""
     marks = roles.cell_roles(twins.blocked, twins.line)
     blocker = (marks == roles.CELL_ROLES.index("blocker")).argmax(axis=1)
     queried = roles.queried_cells(twins.blocked, twins.line)
-    return np.column_stack([twins.line, *(HOUSE_OF[:, queried] == HOUSE_OF[:, blocker])])
+    copies = (twins.blocked.grids == twins.blocked.digits[:, None]).sum(axis=1)
+    return np.column_stack([twins.line, copies, *(HOUSE_OF[:, queried] == HOUSE_OF[:, blocker])])
 
 
-def match_twins(held_out: Twins, pool: Twins, n: int) -> tuple[Twins, Twins]:
+def match_twins(held_out: Twins, pool: Twins, n: int, trained: Scope) -> tuple[Twins, Twins]:
     """Return up to `n` held-out twins, and for each a twin of `pool` with the same geometry.
 
-    The two also ask about the same kind of house, unless the pool never asks about that kind.
+    The two also ask about the same kind of house and the same digit, where `trained` allows it.
     """
     houses = held_out.blocked.houses[:, None]
-    fits = (geometry(held_out)[:, None] == geometry(pool)).all(axis=-1)
+    fits = (_geometry(held_out)[:, None] == _geometry(pool)).all(axis=-1)
     fits &= (houses == pool.blocked.houses) | ~np.isin(houses, pool.blocked.houses)
     partners: dict[int, int] = {}
     for index, row in enumerate(fits):
@@ -38,4 +40,7 @@ def match_twins(held_out: Twins, pool: Twins, n: int) -> tuple[Twins, Twins]:
             fits[:, partners[index]] = False
     if len(partners) < 2:
         raise NoTwinsError("these grids hold fewer than two held-out twins like trained ones.")
-    return held_out[np.array(list(partners))], pool[np.array(list(partners.values()))]
+    held_out, pool = held_out[np.array(list(partners))], pool[np.array(list(partners.values()))]
+    turns = held_out.blocked.digits.astype(int) - pool.blocked.digits
+    turns *= trained.contains(pool.blocked.rotate(turns))
+    return held_out, Twins(pool.blocked.rotate(turns), pool.free.rotate(turns), pool.line)

@@ -118,7 +118,7 @@ document.querySelectorAll(".si-explorer:not([data-drawn])").forEach((root) => {
     if (mark?.blockers.length) facts.push(`${onBlockers(seen)} to the blocker`);
     const most = seen.indexOf(Math.max(...seen));
     const place = most < CELLS ? `row ${Math.floor(most / 6) + 1}, column ${(most % 6) + 1} of the grid` : `word ${most - CELLS}, “${words[most - CELLS]}”`;
-    const summary = `From the boxed word, ${name} looks most at ${place} (${percent(seen[most])}). It gives ${facts.join(", ")}.`;
+    const summary = `From the boxed word, ${name} looks most at ${place} (${percent(seen[most])}). It gives ${new Intl.ListFormat("en-GB").format(facts)}.`;
     add(column, "div", "summary", from < 0 ? "This task has no counterpart of the chosen word." : summary);
   }
 

@@ -141,9 +141,19 @@ def mechanism_caption(found: Mechanism) -> str:
     source = describe_role(found["role"])
     if found["role"] == "readout":
         source += ", the word just before a line's yes or no"
-    places = [f"{_looks_most_at(prompt)} in the {_name(prompt)}" for prompt in found["prompts"]]
+    first, second = found["prompts"]
+    places = [f"{_looks_most_at(prompt)} in the {_name(prompt)}" for prompt in (first, second)]
+    at = favourite(first)
+    differs = ""
+    if (
+        isinstance(at, int)
+        and at == favourite(second)
+        and first["words"][at] != second["words"][at]
+    ):
+        differs = ", and that word differs"
     return (
         f"Where {found['head']} looks from {source}. Each word has its position above it, and "
         f"below it the head's mean attention over {found['n']} problems. It looks most at "
-        f"{and_list(places)}. The words and the board are those of one problem."
+        f"{and_list(places)}{differs}. The words are those of one pair of problems, and the board "
+        "is that of the second."
     )

@@ -11,6 +11,10 @@ from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.twins import NoTwinsError
 
 
+def copies(twins):
+    return (twins.blocked.grids == twins.blocked.digits[:, None]).sum(axis=1)
+
+
 def in_the_box(twins):
     pairs = Pairs(twins.blocked, twins.blocked, twins.line)
     return (pairs.tokens_with("blocker") & pairs.tokens_with("box_peers")).any(axis=1)
@@ -26,6 +30,8 @@ def test_each_twin_has_its_partner_s_line_and_blocking_houses(name):
         assert not split.holds_out(within.blocked).any()
         assert (within.blocking_house == held_out.blocking_house).all()
         assert (in_the_box(within) == in_the_box(held_out)).all()
+        assert (copies(within) == copies(held_out)).all()
+        assert (within.blocked.digits == held_out.blocked.digits).all() == (split.kind != "digits")
         assert (within.line == held_out.line).all()
         assert (within.blocked.houses == held_out.blocked.houses).all() == (split.kind != "columns")
         assert len(np.unique(within.blocked.tokens, axis=0)) == 24
@@ -34,4 +40,4 @@ def test_each_twin_has_its_partner_s_line_and_blocking_houses(name):
 def test_twins_without_a_partner_are_refused():
     first, second = (si.make_twins(8, line=line) for line in (1, 2))
     with pytest.raises(NoTwinsError, match="like trained ones"):
-        match_twins(first, second, 8)
+        match_twins(first, second, 8, si.Scope())

@@ -222,7 +222,7 @@ def test_the_example_is_held_out_and_its_caption_counts_its_wrong_words(show, ki
 @pytest.mark.parametrize("kind", ["planted", "digits", "columns", "rows", "version-2"])
 def test_the_circuit_shows_every_blamed_unit_and_the_falls_that_its_text_gives(show, kind):
     page = show(kind)
-    text = page.inner_text("p:has(+ #parts)")
+    text = page.inner_text("#circuit ~ p")
     blamed = " ".join(page.locator(".part.blamed > b").all_inner_texts())
     named = re.search(r"Patching blames (.*?)\.", text)[1]
     for unit in re.split(", | and ", named):

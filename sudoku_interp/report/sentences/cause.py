@@ -207,7 +207,7 @@ def attention(report: Report, case: CaseRecord) -> Iterator[Sentence]:
     if not case["digit"]:
         yield Sentence(
             f"Attention was compared on {shift['n']} held-out twins, and as many trained ones with "
-            "the same line and the blocker in the same houses."
+            "the same line, as many copies of the digit, and the blocker in the same houses."
         )
     if loses_attention(finder):
         yield _loss(finder)
