@@ -8,7 +8,7 @@ from sudoku_interp.circuits.node_result import CircuitResult
 from sudoku_interp.diagnosis.records import CircuitRecord
 from sudoku_interp.diagnosis.shift import LEAST_SHIFT
 from sudoku_interp.engine.sites import Site
-from sudoku_interp.engine.statistics import is_clear
+from sudoku_interp.engine.statistics import mean_interval
 from sudoku_interp.methods.attention_patterns import AttentionResult, attention_patterns
 from sudoku_interp.model.hooked import HookedSudokuTransformer
 from sudoku_interp.sudoku.puzzles import Puzzles
@@ -38,13 +38,11 @@ def _attention(
     targets = [names.index(OTHER_LINES if role == EARLIER else role) for role in reads]
     targets += [int(before.mean(axis=-1).argmax()), names.index("blocker")]
     lost = before - after
-    falling = [
-        target
-        for target in targets
-        if lost[target].mean() > 0
-        and is_clear(lost[target], puzzles, max(LEAST_SHIFT, before[target].mean() / 3))
-    ]
-    to = max(falling, key=lambda target: lost[target].mean(), default=targets[0])
+    # A circuit has dozens of targets, so an interval that merely clears zero is not enough.
+    mean, low, _ = mean_interval(lost, puzzles)
+    falls = (mean >= before.mean(axis=-1) / 3) & (low >= 2 * LEAST_SHIFT)
+    falling = [target for target in targets if falls[target]]
+    to = max(falling, key=lambda target: mean[target], default=targets[0])
     return {
         "reads": names[to],
         "within": float(before[to].mean()),

@@ -6,6 +6,7 @@ import pytest
 import sudoku_interp as si
 from sudoku_interp.diagnosis.cases import cases_of
 from sudoku_interp.diagnosis.matching import match_twins
+from sudoku_interp.diagnosis.shift import attention_shift
 from sudoku_interp.diagnosis.sources import make_sources
 from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.twins import NoTwinsError
@@ -41,3 +42,13 @@ def test_twins_without_a_partner_are_refused():
     first, second = (si.make_twins(8, line=line) for line in (1, 2))
     with pytest.raises(NoTwinsError, match="like trained ones"):
         match_twins(first, second, 8, si.Scope())
+
+
+@pytest.mark.slow
+def test_a_head_that_looks_down_columns_as_before_is_not_said_to_lose_the_blocker():
+    model = si.HookedSudokuTransformer.from_pretrained("columns-simultaneous")
+    split, source = model.provenance.condition.split, make_sources(None, 0).confirm
+    matched = cases_of(split)[0].twins(source, 48, None)
+    unmatched = matched[0], [source.twins(48, split.trained, None)]
+    found = (attention_shift(model, sides, sides)["blocker"] for sides in (matched, unmatched))
+    assert [head["loss"]["change"]["value"] < -0.2 for head in found] == [False, True]

@@ -25,7 +25,9 @@ def test_the_headline_comes_early_and_follows_the_attention_that_is_measured():
     found = si.localise(model, n_twins=4, progress=heard.append, announce=heard.append)
     assert heard.index(found.headline) < heard.index("digit rotation")
     assert len(found.headline.split()) <= 90
-    assert re.findall(r"L\dH\d", found.headline)[:2] == ["L0H1", "L2H0"]
+    assert re.findall(r"L\dH\d", found.headline)[0] == "L0H1"
+    assert "carries trained digits" in found.headline
+    assert "L2H0 then misses" in found.finding
     assert "word 2: the digit in Naked Singles" in found.headline
     assert "but goal_cell in Hidden Singles" in found.headline
     for prompt in found.report["mechanism"]["prompts"]:

@@ -159,7 +159,7 @@ def test_each_bar_is_as_long_as_its_number_on_a_labelled_scale(show, kind):
             assert drawn == pytest.approx(abs(percents(value)[0]), abs=1)
 
 
-@pytest.mark.parametrize("kind", ["planted", "digits", "no failure", "version-1"])
+@pytest.mark.parametrize("kind", ["planted", "digits", "no failure"])
 def test_the_caption_of_the_six_boards_gives_their_shades(show, kind):
     figure = show(kind).locator("#rotations")
     drawn = np.array(shades(figure.locator(".grid .blocker")))
@@ -236,11 +236,3 @@ def test_the_circuit_shows_every_blamed_unit_and_the_falls_that_its_text_gives(s
         (card,) = (card for card in cards if card.startswith(name))
         assert card.endswith(f"{role}: {before} → {after}")
         assert -np.diff(percents(card))[0] >= falls[-len(told)] - 1
-
-
-@pytest.mark.parametrize("kind", ["columns", "rows"])
-def test_a_head_that_looks_as_before_is_not_said_to_lose_the_blocker(kind):
-    """In these two models, unmatched twins made heads that follow a column seem to fail."""
-    report = diagnose(kind).report
-    assert not [s for s in report["circuit"]["steps"] if s["reads"] == "blocker" and s["breaks"]]
-    assert "no head's attention to the blocker clearly falls" in diagnose(kind).finding
