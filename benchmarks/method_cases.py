@@ -199,10 +199,10 @@ CASES: dict[str, Case] = {
     "patch_layouts": Case(16, "twins", _on_heads(si.patch_layouts, twins)),
     "knock_out": Case(16, "twins", _on(si.knock_out, twins, "blocker")),
     "force_attention": Case(16, "twins", _on(si.force_attention, twins, "candidate")),
-    "cross_contexts": Case(8, "twins", _on(si.cross_contexts, twins)),
+    "cross_contexts": Case(4, "twins", _on(si.cross_contexts, twins)),
     "digit_rotation": Case(4, "problems", _on(si.digit_rotation, problems, ["resample"])),
     "attribute_paths": Case(16, "pairs", _on(si.attribute_paths, _pairs)),
-    "patch_paths": Case(4, "pairs", _on(si.patch_paths, _pairs)),
+    "patch_paths": Case(3, "pairs", _on(si.patch_paths, _pairs)),
     "trace_circuit": Case(2, "twins", _on_two(si.trace_circuit, steps=50)),
     "trace_edges": Case(2, "twins", _on_two(si.trace_edges)),
     "run_edges": Case(16, "twins", _on(si.run_edges, twins, _EDGES)),
@@ -213,15 +213,15 @@ CASES: dict[str, Case] = {
         2, "twins", _on_two(si.weigh_hypotheses, FAILING, digit=FAILING_DIGIT)
     ),
     "repair": Case(
-        24, "puzzles", lambda n: partial(si.repair, model(FAILING), n=n, sample_seed=SEED)
+        16, "puzzles", lambda n: partial(si.repair, model(FAILING), n=n, sample_seed=SEED)
     ),
     "compare_models": Case(
-        8, "twins", lambda n: partial(si.compare_models, model(), model(FAILING), twins(n))
+        6, "twins", lambda n: partial(si.compare_models, model(), model(FAILING), twins(n))
     ),
     "map_models": Case(2, "models", _map_models),
     "explore": Case(1, "calls", _of_each_problem(si.explore)),
     "fine_tune": Case(
         2, "updates", lambda n: partial(si.fine_tune, model(), problems(200), steps=n)
     ),
-    "train": Case(2, "updates", _train),
+    "train": Case(1, "updates", _train),
 }

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from sudoku_interp.errors import InputError, check_choice
 from sudoku_interp.sudoku import rules
@@ -33,6 +33,13 @@ def _variations(problems: Problems, role: str) -> Iterator[Problems]:
         yield replace(problems, format=FULL_HOUSE)
 
 
+def _can_be_asked(problems: Problems) -> Bool[np.ndarray, "n"]:
+    """Return whether each goal cell is empty and can take its digit."""
+    grids, goals = problems.grids, problems.goals
+    is_blocked = rules.blockers(grids, goals, problems.digits).any(axis=1)
+    return (grids[np.arange(len(grids)), goals] == 0) & ~is_blocked
+
+
 def make_minimal_pairs(
     problems: AnyProblems,
     role: str,
@@ -52,7 +59,7 @@ def make_minimal_pairs(
     with respect to that token's line, or to the first line if it lies in none.
     """
     problems, rng = Problems.of(problems), make_rng(seed)
-    form, each = problems.format, np.arange(len(problems))
+    form = problems.format
     if form.task != HIDDEN_SINGLE.task:
         raise InputError(f"minimal pairs are made of Hidden Singles, not of a {form.task}.")
     check_choice(
@@ -63,30 +70,33 @@ def make_minimal_pairs(
         if np.shape(written) != (len(problems),):
             raise InputError(f"written needs one token id for each of {len(problems)} problems.")
         donors[:, at] = written
-    others = list(_variations(problems, role))
-    tokens = np.stack([other.tokens for other in others])
-    is_usable = (tokens[..., at] != donors[:, at]) & [
-        (scope or Scope()).contains(other)
-        & rules.candidates(other.grids)[each, other.goals, other.digits - 1]
-        for other in others
-    ]
     # A changed word of the prompt counts for more than all the cells and lines that follow from it.
     prompt = range(N_CELLS, N_CELLS + form.position("candidate") + 1)
-    distance = (tokens[..., :at] != donors[:, :at]) @ np.where(np.isin(range(at), prompt), at, 1)
-    is_usable &= distance > 0
-    nearest = np.where(is_usable, distance + rng.random(distance.shape), np.inf).argmin(axis=0)
-    if not (found := is_usable.any(axis=0)).any():
+    weights = np.where(np.isin(range(at), prompt), at, 1)
+    best = np.full(len(problems), np.inf)
+    tokens = donors.copy()
+    arrays = [array.copy() for array in problems._arrays()]
+    for other in _variations(problems, role):
+        theirs = other.tokens
+        distance = (theirs[:, :at] != donors[:, :at]) @ weights
+        is_usable = (distance > 0) & (theirs[:, at] != donors[:, at]) & _can_be_asked(other)
+        drawn = distance + rng.random(len(problems))
+        nearer = is_usable & (scope or Scope()).contains(other) & (drawn < best)
+        for kept, new in zip(
+            (best, tokens, *arrays), (drawn, theirs, *other._arrays()), strict=True
+        ):
+            kept[nearer] = new[nearer]
+    if not (found := np.isfinite(best)).any():
         raise NoTwinsError(f"no nearby problem has another token at {role}.")
     roles: dict[str, int | list[int]] = {
         name: N_CELLS + index for index, name in enumerate(form.roles[: at - N_CELLS])
     }
     if earlier := [N_CELLS + i for i, name in enumerate(list(roles)[:-1]) if "." in name]:
         roles[EARLIER] = earlier
-    pairs = TokenPairs(donors[found], tokens[nearest, each][found], at - 1, roles, form)
+    pairs = TokenPairs(donors[found], tokens[found], at - 1, roles, form)
     pairs.differ_next = True
     line = next((i for i in range(1, form.lines + 1) if role.startswith(f"line{i}.")), 1)
     pairs.line = np.full(len(pairs), line)
     # A Full House has the cells and the positions of the Hidden Single that it was made from.
-    every = Problems.of([replace(other, format=form) for other in others])
-    recipients = every[(nearest * len(problems) + each)[found]]
+    recipients = Problems(form, *arrays)[found]
     return pairs._with_sides([(recipients, pairs.line), (problems[found], pairs.line)])
