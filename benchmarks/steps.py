@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from sweeps import load
 from timing import Row, Size, Timed, require_close, timed
 from torch import Tensor
 
@@ -82,9 +84,7 @@ def compare_training(device: torch.device, size: Size) -> Iterator[Row]:
 
 @torch.no_grad()
 def compare_generation(device: torch.device, size: Size) -> Iterator[Row]:
-    model = si.HookedSudokuTransformer.from_pretrained(
-        "digits-unpadded", recipe="fast-1", device=device
-    )
+    model = load(device)
     problems = si.hidden_singles(256, si.CONDITIONS["digits-unpadded"].split.trained)
     plain = model.to_torch()
 
@@ -101,3 +101,30 @@ def compare_generation(device: torch.device, size: Size) -> Iterator[Row]:
         "peak MB": {"ours": ours.megabytes, "uncached": peer.megabytes},
     }
     yield Row("generation, batch 256", peer.seconds / ours.seconds, 5, details)
+
+
+def compare_solve(device: torch.device, size: Size) -> Iterator[Row]:
+    """A plain `solve` is the peer here, so a target of 0.5x allows twice its time."""
+    model = load(device)
+    problems = si.hidden_singles(4 if size == "tiny" else 128)
+    head = partial(si.Site, "z", 1, head=1)
+    for name, intervention, target in (
+        ("a head zeroed at the read-outs", si.Zero(head("readout")), 0.5),
+        ("a head zeroed at every token", si.Zero(head("all")), 0.5),
+        ("the first MLP zeroed", si.Zero(si.Site("mlp_out", 0)), 0.5),
+        # These must do more: a pass over the problems for their mean, or the grid again each line.
+        ("a head's mean at every token", si.Mean(head("all")), None),
+        ("a head zeroed at each line's row peers", si.Zero(head("row_peers")), None),
+    ):
+        solve = partial(model.solve, interventions=[intervention])
+        plain, ours = (timed(partial(each, problems), device, 3) for each in (model.solve, solve))
+        replies = solve(problems[:4])
+        with model.hooks([("hook_embed", lambda value, hook: value)]):
+            if replies != solve(problems[:4]):
+                raise SystemExit(f"solve with {name}: the replies differ from a plain pass's.")
+        details = {
+            "seconds": {"ours": round(ours.seconds, 2), "plain solve": round(plain.seconds, 2)},
+            "times a plain solve": round(ours.seconds / plain.seconds, 1),
+            "replies changed": sum(a != b for a, b in zip(ours.value, plain.value, strict=True)),
+        }
+        yield Row(f"solve with {name}", plain.seconds / ours.seconds, target, details)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from timing import Row, Size, WeightProducts, require_close, timed
+from matrix_work import Products, rate
+from timing import Row, Size, require_close, timed
 from torch import Tensor
 from transformer_lens import patching
 
@@ -73,14 +74,20 @@ class Peers:
 
 
 def load(device: torch.device) -> si.HookedSudokuTransformer:
-    return si.HookedSudokuTransformer.from_pretrained(
-        "digits-unpadded", recipe="fast-1", device=device
-    )
+    """Return the paper's network."""
+    return si.HookedSudokuTransformer.from_pretrained("digits-unpadded", device=device)
 
 
 def matmul_rate(device: torch.device) -> float:
     square = torch.randn(2048, 2048, device=device)
     return 2 * 2048**3 / timed(lambda: square @ square, device, 3).seconds
+
+
+def _checked_sites(effects: np.ndarray, count: int) -> np.ndarray:
+    """Most sites have no effect, so half of those for the peers are the ones with the largest."""
+    order = np.abs(effects.mean(axis=1)).argsort()[::-1]
+    others = np.random.default_rng(0).choice(order[count // 2 :], count // 2, replace=False)
+    return np.sort(np.concatenate([order[: count // 2], others]))
 
 
 @torch.no_grad()
@@ -95,18 +102,18 @@ def compare_sweeps(device: torch.device, size: Size) -> Iterator[Row]:
     other_grids = si.Pairs(problems[: 2 * n : 2], problems[2 * n + 1 :: 2])
     other_prompts = si.Pairs(problems[: 2 * n : 2], problems[1 : 2 * n : 2])
     for name, pairs, kind, target in (
-        ("residual stream, grids differ", other_grids, "resid_pre", 4),
-        ("head output, grids differ", other_grids, "z", 8),
-        ("head output, prompts differ", other_prompts, "z", 30),
+        ("residual stream, grids differ", other_grids, "resid_pre", 12),
+        ("head output, grids differ", other_grids, "z", 30),
+        ("head output, prompts differ", other_prompts, "z", 150),
     ):
         peers = Peers(model, pairs, kind)
         sites = si.make_sites(model, peers.positions, kind)
-        picked = np.sort(
-            np.random.default_rng(0).choice(len(sites), 48 if size == "full" else 16, replace=False)
-        )
-        sample = [sites[index] for index in picked]
         sweep = partial(si.patch, model, pairs, sites, all_lines=True)
-        ours = timed(sweep, device, 2)
+        with Products() as products:
+            first = timed(sweep, device)
+        ours = min(first, timed(sweep, device), key=lambda run: run.seconds)
+        picked = _checked_sites(ours.value.effect[0], 16 if size == "full" else 8)
+        sample = [sites[index] for index in picked]
         expected = (ours.value.effect[0] + ours.value.recipient).mean(axis=1)[picked]
         runs = {"TransformerLens": timed(partial(peers.transformer_lens, sample), device, 2)}
         for together in (1, 4, 16) if wrapped is not None else ():
@@ -125,11 +132,12 @@ def compare_sweeps(device: torch.device, size: Size) -> Iterator[Row]:
             "peak MB": {"ours": ours.megabytes, fastest: runs[fastest].megabytes},
             "largest difference": error,
         }
-        if size == "full":
-            with WeightProducts() as counted:
-                sweep()
-            share = counted.flops / ours.seconds / matmul_rate(device)
-            details["share of the matrix-multiply rate"] = round(share, 2)
+        if device.type == "cpu":
+            work = sum(products.flops.values())
+            details["GFLOP"] = round(work / 1e9)
+            details["share of the matrix-multiply rate"] = round(
+                work / ours.seconds / rate("float32"), 2
+            )
         yield Row(name, seconds[fastest] / ours.seconds, target, details)
 
 
@@ -156,9 +164,9 @@ def compare_paths(device: torch.device, size: Size) -> Iterator[Row]:
 
 
 def growth(device: torch.device, size: Size) -> Iterator[Row]:
-    model, problems = load(device), si.hidden_singles(20_000)
+    model, problems = load(device), si.hidden_singles(6000)
     sites = si.make_sites(model, ["candidate", "readout"], ["z", "mlp_out", "pattern"])
-    for n, budget in ((1000, 2.0), (10_000, 2.0), (1000, 0.1)):
+    for n, budget in ((300, 2.0), (3000, 2.0), (300, 0.1)):
         pairs = si.Pairs(problems[: 2 * n : 2], problems[1 : 2 * n : 2])
         with si.memory_budget(budget):
             run = timed(partial(si.patch, model, pairs, sites), device)

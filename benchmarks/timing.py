@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 import psutil
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 Size = Literal["full", "quick", "tiny"]
 
@@ -64,23 +63,6 @@ def timed(call: Callable[[], Any], device: torch.device, repeats: int = 1) -> Ti
     watcher.join()
     peak = torch.cuda.max_memory_allocated(device) if on_gpu else max(levels)
     return Timed(value, min(times), round((peak - levels[0]) / 1e6))
-
-
-class WeightProducts(TorchDispatchMode):
-    """Counts the operations in products with weights; those within attention are left out.
-
-    torch's `FlopCounterMode` hooks every module, which would make a sweep take its plain path.
-    """
-
-    flops = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
-            self.flops += 2 * args[-2].numel() * args[-1].shape[1]
-        elif func is torch.ops.aten.convolution.default:
-            # A CPU takes a large product as a transposed convolution of one pixel.
-            self.flops += 2 * args[0].numel() * args[1].shape[1]
-        return func(*args, **(kwargs or {}))
 
 
 def require_close(name: str, ours: Any, theirs: Any, tolerance: float) -> float:
