@@ -9,8 +9,10 @@ from sudoku_interp import Site
 from sudoku_interp.diagnosis.cases import Case
 from sudoku_interp.diagnosis.components import random_sets
 from sudoku_interp.diagnosis.mistakes import first_mistakes
-from sudoku_interp.diagnosis.shortlist import shortlist
+from sudoku_interp.diagnosis.patching_steps import patch_from_naked_singles
+from sudoku_interp.diagnosis.shortlist import NOTE, shortlist
 from sudoku_interp.diagnosis.sources import make_sources
+from sudoku_interp.diagnosis.study import Study
 from sudoku_interp.methods.activation_patching import twin_effects
 from sudoku_interp.methods.cross_task_patching import naked_twins
 from sudoku_interp.methods.patch_result import less_leakage
@@ -102,3 +104,19 @@ def test_effects_alone_are_those_of_the_whole_crossing(model):
     assert_allclose(
         effects, si.patch_twins(model, twins.with_digit(1), twins, sites).effect[0], atol=1e-4
     )
+
+
+@pytest.mark.slow
+def test_a_thorough_search_patches_every_site_and_chooses_the_same():
+    model, studies = si.planted_model("addressing", device="cpu"), []
+    for thorough in (False, True):
+        study = Study(model, None, 4, 0, thorough, lambda step: None)
+        case = Case(study.condition.split, 4)
+        study.cases, study.falling = {case: {}}, [case]
+        patch_from_naked_singles(study)
+        studies.append(study)
+    short, whole = (study.results[case.sweep] for study in studies)
+    assert whole.sites == si.patch_naked_into_hidden(model, si.make_twins(2)).sites
+    assert short.notes == [*whole.notes, NOTE]
+    assert studies[0].chosen == studies[1].chosen
+    assert [(site.layer, site.head) for site in studies[0].chosen[case]] == [(0, 0)]
