@@ -45,7 +45,7 @@ TERMS = (
         "A shortcut, such as checking another house, answers most *usual* Hidden Singles. On "
         "*strict* ones, every known shortcut scores 50%.",
     ),
-    Term(r"heads?|L\d+H\d+", "A *head* such as L0H1 is named by its layer and its number, from 0."),
+    Term(r"heads?|L\d+H\d+", "L0H1 is *head* 1 of layer 0. Layers and heads count from 0."),
     Term("components?", "A *component* is one head or one layer's MLP, at one token."),
     Term(
         "patch(?:ed|es|ing)?",

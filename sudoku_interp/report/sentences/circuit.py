@@ -25,7 +25,8 @@ class Part:
     name: str
     layer: int
     job: str | None
-    is_blamed: bool
+    #: Whether patching blames it, or the same head at another word. Otherwise this is empty.
+    blame: str
     #: The role that a head looks at, and its attention there within distribution and held out.
     attention: tuple[str, float, float] | None = None
     falls: bool = False
@@ -66,13 +67,12 @@ def parts_of(report: Report) -> list[Part]:
         if step["reads"] and not report["puzzles"].get("unmatched"):
             attention = describe_role(step["reads"]), step["within"], step["held_out"]
         layer = int(step["name"].removeprefix("L").replace("H", " ").split()[0])
-        is_blamed = step["name"] in map(_step_name, blamed) or step["name"].split()[0] in heads
+        blame = "blamed at another word" if step["name"].split()[0] in heads else ""
+        blame = "blamed" if step["name"] in map(_step_name, blamed) else blame
         falls = bool(attention and step.get("breaks"))
-        parts.append(
-            Part(describe_site(step["name"]), layer, step["job"], is_blamed, attention, falls)
-        )
+        parts.append(Part(describe_site(step["name"]), layer, step["job"], blame, attention, falls))
     return parts + [
-        Part(describe_site(str(site)), site.layer, job=None, is_blamed=True)
+        Part(describe_site(str(site)), site.layer, job=None, blame="blamed")
         for site in blamed
         if _step_name(site) not in (step["name"] for step in found["steps"])
     ]
@@ -94,7 +94,7 @@ def circuit(report: Report) -> Iterator[Sentence]:
         yield Sentence(f"This circuit gives a line's yes or no, and the mistake is at {where}.")
     if units := units_of(report["cases"][0]):
         yield Sentence(f"Patching blames {and_list(units)}.")
-    if inside := [part.name for part in parts if part.is_blamed and part.job]:
+    if inside := [part.name for part in parts if part.blame and part.job]:
         yield Sentence(f"The circuit holds {and_list(inside)}.")
     if outside := [part.name for part in parts if not part.job]:
         yield Sentence(f"The circuit does without {and_list(outside)}.")
