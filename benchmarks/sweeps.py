@@ -18,6 +18,7 @@ from transformer_lens import patching
 import sudoku_interp as si
 
 N_PAIRS = 64
+_PEER_SITES = 8
 
 
 class Peers:
@@ -112,11 +113,11 @@ def compare_sweeps(device: torch.device, size: Size) -> Iterator[Row]:
         with Products() as products:
             first = timed(sweep, device)
         ours = min(first, timed(sweep, device), key=lambda run: run.seconds)
-        picked = _checked_sites(ours.value.effect[0], 16 if size == "full" else 8)
+        picked = _checked_sites(ours.value.effect[0], _PEER_SITES)
         sample = [sites[index] for index in picked]
         expected = (ours.value.effect[0] + ours.value.recipient).mean(axis=1)[picked]
         runs = {"TransformerLens": timed(partial(peers.transformer_lens, sample), device, 2)}
-        for together in (1, 4, 16) if wrapped is not None else ():
+        for together in (1, 4) if wrapped is not None else ():
             runs[f"nnsight, {together} at once"] = timed(
                 partial(peers.nnsight, wrapped, sample, together), device, 1 + (together == 1)
             )

@@ -22,7 +22,7 @@ from sudoku_interp.model.layers import MLP, Stream
 #: Picking out a token's neurons takes one thread about as long as this many multiplications,
 _SETUP = 1_500_000
 #: and as long again as running those neurons for this many variants.
-_COPYING = 20
+_COPYING = 32
 #: How many numbers of neurons are tried for each token.
 _CHOICES = 32
 #: The whole MLP takes this many tokens at once, so that its neurons stay in the processor's cache.

@@ -76,7 +76,8 @@ def generate(
     `written` says which words the model writes, by default all that it is trained to. A plain pass
     takes a sequence of the text's full length, with `<PAD>` wherever nothing has been written yet.
     So a position means to a hook what it means in `to_tokens`. `mostly_right` changes no reply,
-    and saves time if most are wholly right.
+    and saves time if most are wholly right. Nor does `cached`, with which `steps` need no plain
+    passes.
     """
     form = problems.format
     written = _to_write(model, form) if written is None else written

@@ -284,6 +284,9 @@ class HookedSudokuTransformer(RecordedNetwork):
 
         Your hooks and the `interventions` act at every step. An intervention at a line's role, such
         as "readout", applies at every line as it is written.
+
+        Most interventions cost little time. Each word takes a whole pass under a hook of your own,
+        a function of several words or of attention, or a `Replace` or `Add` on a pattern.
         """
         singles = [problem for batch in batches(problems) for problem in batch]
         forms = {problem.batch.format for problem in singles}
