@@ -100,7 +100,7 @@ def best_head(model: Model, twins: si.Twins, naked: si.Twins) -> int:
 
 
 def looks(model: Model, twins: si.Twins, head: int) -> Iterator[dict[str, object]]:
-    """Yield a first-layer head's attention on the digit, and on the prompt's word that gets most."""
+    """Yield a first-layer head's attention on the digit, and on the word that gets most."""
     roles = twins.blocked[0].roles
     prompt = roles[: roles.index("question")]
     for role in ("question", "readout"):
