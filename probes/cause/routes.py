@@ -74,8 +74,18 @@ def cues(model: Model, twins: si.Twins) -> dict[str, Values]:
     }
 
 
+def from_naked(
+    model: Model, twins: si.Twins, naked: si.Twins, patches: dict[str, list[si.Site]]
+) -> dict[str, Values]:
+    """Return the twin difference under each patch from the Naked Singles, less any leakage."""
+    result = si.patch_twins(model, naked, twins, list(patches.values()))
+    assert result.leakage is not None
+    patched = result.recipient[0] + result.effect[0] - result.leakage[0]
+    return dict(zip(patches, patched, strict=True))
+
+
 def repairs(model: Model, twins: si.Twins, naked: si.Twins, head: int) -> dict[str, Values]:
-    """Return the twin difference under each repair and its control, less any leakage."""
+    """Return the twin difference under each repair and its control."""
     first = after_the_digit("pattern", 0)
     later = after_the_digit("pattern", 1) + after_the_digit("pattern", 2)
     patches = {
@@ -83,9 +93,7 @@ def repairs(model: Model, twins: si.Twins, naked: si.Twins, head: int) -> dict[s
         "copy from the Naked Single": COPY,
         "best head from the Naked Single": after_the_digit("z", 0, head),
     }
-    result = si.patch_twins(model, naked, twins, list(patches.values()))
-    patched = result.recipient[0] + result.effect[0] - result.leakage[0]
-    return dict(zip(patches, patched, strict=True)) | {
+    return from_naked(model, twins, naked, patches) | {
         "extra words hidden from the first layer": hidden_from(model, twins, EXTRA, first),
         "extra words hidden from later layers": hidden_from(model, twins, EXTRA, later),
         "goal's numbers hidden from the first layer": hidden_from(model, twins, GOAL, first),
@@ -130,10 +138,11 @@ def measure(model: Model, n: int = 40, sample_seed: int = 0) -> pd.DataFrame:
     head = best_head(model, some, as_naked(some))
     fresh = si.make_twins(n, condition.split.trained, line=line, seed=2 * sample_seed + 1)
     rows = []
-    for digit, twins in {"trained": fresh, **{d: fresh.with_digit(d) for d in held_out}}.items():
+    cases = {"trained": fresh} | {str(digit): fresh.with_digit(digit) for digit in held_out}
+    for digit, twins in cases.items():
         naked = as_naked(twins)
         more = cues(model, twins) if digit == "trained" else repairs(model, twins, naked, head)
         for task, each, others in (("hidden", twins, more), ("naked", naked, {})):
             found = [*summarised(routes(model, each, trained) | others), *looks(model, each, head)]
-            rows += [{"digit": str(digit), "task": task, "head": head, **row} for row in found]
+            rows += [{"digit": digit, "task": task, "head": head, **row} for row in found]
     return pd.DataFrame(rows)

@@ -1,4 +1,4 @@
-"""Sum up the sweeps `routes.toml` and `../algorithm/align.toml`, and judge `predictions.md`."""
+"""Sum up the sweeps of routes, places and variables, and judge `predictions.md`."""
 
 from pathlib import Path
 
@@ -19,6 +19,7 @@ REPAIRS = [
     "extra words hidden from the first layer",
     "extra words hidden from later layers",
     "goal's numbers hidden from the first layer",
+    "digit's own stream from the Naked Single",
 ]
 
 
@@ -95,15 +96,16 @@ def figure(models: pd.DataFrame) -> Figure:
 
 
 def tables() -> dict[str, pd.DataFrame]:
-    routes, align, study = (
+    routes, places, align, study = (
         pd.read_csv(PROBES / folder / "table.csv", dtype={"digit": str})
         for folder in (
             "cause/results/routes",
+            "cause/results/places",
             "algorithm/results/align",
             "reproduction/results/study",
         )
     )
-    models, gaps = by_model(routes, study), by_gap(routes)
+    models, gaps = by_model(routes, study), by_gap(pd.concat([routes, places]))
     variables = by_variable(align).join(by_variable(align, "held out").add_suffix(" (held out)"))
     return {
         "models": models.reset_index(),
