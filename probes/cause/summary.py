@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 PROBES = Path(__file__).parents[1]
 RESULTS = PROBES / "cause/results"
@@ -84,17 +83,6 @@ def judged(models: pd.DataFrame, gaps: pd.DataFrame, align: pd.DataFrame) -> pd.
     return pd.DataFrame(rows, columns=["prediction", "true_of", "cases", "verdict"])
 
 
-def figure(models: pd.DataFrame) -> Figure:
-    drawn = Figure(figsize=(6.4, 3.6), layout="constrained")
-    axes = drawn.subplots()
-    for (name, some), marker in zip(models.groupby("condition"), "o^vsDP", strict=False):
-        axes.scatter(100 * some["through_copy"], 100 * some["held_out"], marker=marker, label=name)
-    axes.set_xlabel("share of a trained digit's effect that the copy alone gives (%)")
-    axes.set_ylabel("held-out final answers (%)")
-    drawn.legend(loc="outside right upper", frameon=False)
-    return drawn
-
-
 def tables() -> dict[str, pd.DataFrame]:
     routes, places, align, study = (
         pd.read_csv(PROBES / folder / "table.csv", dtype={"digit": str})
@@ -116,8 +104,6 @@ def tables() -> dict[str, pd.DataFrame]:
 
 
 if __name__ == "__main__":
-    found = tables()
-    for name, table in found.items():
+    for name, table in tables().items():
         table.to_csv(RESULTS / f"{name}.csv", index=False, float_format="%.3f")
         print(table.round(2).to_string(index=False), end="\n\n")
-    figure(found["models"]).savefig(RESULTS / "copy.png", dpi=130)
