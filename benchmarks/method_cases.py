@@ -145,6 +145,15 @@ def _map_models(n: int) -> Callable[[], Any]:
     return partial(si.map_models, stepwise[:n], method, device="cpu")
 
 
+def _repair(n: int, failing: Model) -> None:
+    try:
+        si.repair(failing, n=n, sample_seed=SEED)
+    except si.InputError as error:
+        # On few puzzles the search may end with no edit. It has still done its work.
+        if "no edit was found" not in str(error):
+            raise
+
+
 def _save(_: int) -> None:
     model().save(_folder() / "model.safetensors")
 
@@ -212,9 +221,7 @@ CASES: dict[str, Case] = {
     "weigh_hypotheses": Case(
         2, "twins", _on_two(si.weigh_hypotheses, FAILING, digit=FAILING_DIGIT)
     ),
-    "repair": Case(
-        16, "puzzles", lambda n: partial(si.repair, model(FAILING), n=n, sample_seed=SEED)
-    ),
+    "repair": Case(16, "puzzles", lambda n: partial(_repair, n, model(FAILING))),
     "compare_models": Case(
         6, "twins", lambda n: partial(si.compare_models, model(), model(FAILING), twins(n))
     ),
