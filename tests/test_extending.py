@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT, example_plugin, tiny_model, tiny_recipe
-from small_models import use_fast_2
 from torch.testing import assert_close
 
 import sudoku_interp as si
@@ -125,8 +124,7 @@ def test_words_keep_their_meaning_whatever_the_order_of_tasks(plugin, tmp_path):
         assert [r.text for r in first.solve(problems)] == [r.text for r in second.solve(problems)]
 
 
-def test_a_run_begins_from_a_model_and_resumes_without_it(tmp_path, monkeypatch):
-    use_fast_2(monkeypatch)
+def test_a_run_begins_from_a_model_and_resumes_without_it(tmp_path):
     start, recipe = tiny_model(), tiny_recipe(d_model=16, d_mlp=24, adam_lr=0.0, muon_lr=0.0)
     other = tiny_model("pre").declare_training("digits-padded")
     train("digits-padded", tmp_path, recipe=recipe, start=start.declare_training("digits-padded"))
@@ -136,7 +134,7 @@ def test_a_run_begins_from_a_model_and_resumes_without_it(tmp_path, monkeypatch)
     assert model.provenance.edits[0].startswith("trained on from the weights")
     with pytest.raises(InputError, match="holds a run whose start is"):
         train("digits-padded", tmp_path, recipe=recipe, steps=5, start=other)
-    with pytest.raises(InputError, match="d_model is 160, and the recipe's is 16"):
+    with pytest.raises(InputError, match="d_model is 256, and the recipe's is 16"):
         train("digits-padded", tmp_path / "b", recipe=recipe, start="digits-padded")
 
 

@@ -126,6 +126,7 @@ def test_a_faulty_model_differs_from_a_sound_one_in_the_planted_heads():
 load = si.HookedSudokuTransformer.from_pretrained
 
 
+@pytest.mark.slow
 def test_two_trained_seeds_are_more_alike_than_the_control(trained):
     other = load("digits-unpadded", 1, recipe="fast-1")
     table = si.compare_models(trained, other, si.make_twins(100, line=None)).to_frame()
