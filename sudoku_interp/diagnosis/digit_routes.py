@@ -26,7 +26,7 @@ from sudoku_interp.tasks.pairs import Pairs
 from sudoku_interp.tasks.problems_or_twins import blocked_minus_free
 from sudoku_interp.tasks.twins import NoTwinsError, Twins
 
-_AFTER_THE_DIGIT = ("question", "row_word", "row", "column_word", "readout")
+_AFTER_THE_DIGIT = ("question", *LINE_ROLES[: LINE_ROLES.index("answer")])
 
 
 def _routes(n_layers: int, n_lines: int) -> dict[str, list[Site]]:

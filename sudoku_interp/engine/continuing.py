@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from sudoku_interp.engine.edits import position_first
-from sudoku_interp.engine.sites import KEY_KINDS, hook_name
+from sudoku_interp.engine.sites import KEY_KINDS, hook_kind, hook_name
 from sudoku_interp.model.block import Rotation, unrotated
 from sudoku_interp.model.network import Network, PositionIds, Tokens
 from sudoku_interp.model.quick_pass import CachedKeys, Read, Start, run_layers
@@ -27,7 +27,7 @@ class Earlier:
 
     def __getitem__(self, hook: str) -> Float[Tensor, "batch length ..."]:
         """Return an activation with its positions first. Keys are rotated."""
-        kind = hook.rpartition("hook_")[2]
+        kind = hook_kind(hook)
         value = position_first(kind, self.cache[hook])
         value = (self.rotate(value) if kind == "k" else value)[:, : self.length]
         return value if self.rows is None else value.index_select(0, self.rows)

@@ -26,7 +26,7 @@ from sudoku_interp.engine.edits import (
 )
 from sudoku_interp.engine.packing import KEPT_KINDS, Base, Pack
 from sudoku_interp.engine.reach import EditTable
-from sudoku_interp.engine.sites import EMBEDDING_KINDS, KEY_KINDS, KINDS, Site, hook_name
+from sudoku_interp.engine.sites import EMBEDDING_KINDS, KEY_KINDS, KINDS, Site, hook_kind, hook_name
 from sudoku_interp.errors import InputError
 from sudoku_interp.model.block import Rotation
 from sudoku_interp.model.devices import send, send_together
@@ -73,10 +73,6 @@ def in_batches(
 
 def as_numpy(values: Tensor) -> np.ndarray:
     return (values.float() if values.is_floating_point() else values).numpy()
-
-
-def _kind(hook: str) -> str:
-    return hook.rpartition("hook_")[2]
 
 
 def _spread(kind: str, value: Tensor, positions: Int[Tensor, "read"], length: int) -> Tensor:
@@ -144,7 +140,7 @@ class Run:
         def save(hook: str, value: Tensor) -> Tensor:
             # A user's hook may change a value in place after we have seen it.
             kept = value.clone() if self._is_changed else value
-            cache[hook] = at_every_token(_kind(hook), kept, self.length)
+            cache[hook] = at_every_token(hook_kind(hook), kept, self.length)
             return kept if value.requires_grad else value
 
         saving = [(hook, partial(save, hook)) for hook in keep]
@@ -169,7 +165,7 @@ class Run:
         A repeated problem is run once, and so are the cells that a donor shares with a recipient.
         """
         keep = set(keep)
-        kinds = {_kind(hook) for hook in keep} | {edit.site.kind for edit in edits}
+        kinds = {hook_kind(hook) for hook in keep} | {edit.site.kind for edit in edits}
         columns = self._columns
         if not self.packs or not kinds <= set(KINDS):
             logits, cache = self.forward(edits, keep)
@@ -198,9 +194,9 @@ class Run:
                 logits = run_after(self.model, cells, start, tokens, ids, later)
         for hook, value in cache.items():
             if read is not None and self._is_late([hook]):
-                cache[hook] = _spread(_kind(hook), value, read, self.length)
+                cache[hook] = _spread(hook_kind(hook), value, read, self.length)
             elif cells is not None:
-                cache[hook] = after_cells(_kind(hook), cells[hook], value)
+                cache[hook] = after_cells(hook_kind(hook), cells[hook], value)
         logits = logits[:, columns - self.length] if read is None else logits
         if repeats is None:
             return logits, cache
@@ -209,7 +205,7 @@ class Run:
     def _is_late(self, hooks: Iterable[str]) -> bool:
         """Return whether any hook comes after the last layer's queries, keys and values."""
         last = f"blocks.{self.model.cfg.n_layers - 1}."
-        return any(hook.startswith(last) and _kind(hook) not in KEPT_KINDS for hook in hooks)
+        return any(hook.startswith(last) and hook_kind(hook) not in KEPT_KINDS for hook in hooks)
 
     def _known_cells(self, rows: Int[np.ndarray, "row"], keep: set[str]) -> Earlier | None:
         """Return the cells' activations in these rows, if the run that we lend to has them all."""
@@ -286,7 +282,7 @@ class Run:
         self, hook: str, positions: Int[np.ndarray, "batch"], rotated: bool = False
     ) -> Float[Tensor, "batch ..."]:
         """Return a kept activation at one token of each problem: in a pattern, at that query."""
-        value = position_first(_kind(hook), self.cache[hook])
+        value = position_first(hook_kind(hook), self.cache[hook])
         value = self.rotate(value) if rotated else value
         return value[torch.arange(len(value), device=value.device), send(positions, value.device)]
 

@@ -220,6 +220,11 @@ def hook_name(kind: str, layer: int) -> str:
     return f"blocks.{layer}.{owner}hook_{kind}"
 
 
+def hook_kind(hook: str) -> str:
+    """Return the kind that `hook_name` was given."""
+    return hook.rpartition("hook_")[2]
+
+
 def make_sites(
     model: Network, roles: Iterable[str], kinds: Iterable[str] = DEFAULT_KINDS
 ) -> list[Site]:

@@ -55,22 +55,20 @@ def _in_a_naked_single(
     found: DigitRoutes, naked: Carried, route: str, is_lost: bool
 ) -> Iterator[Sentence]:
     name, own = f"digit {found['digit']}", _strongest(naked)
-    if _carries_half(naked, route):
-        yield Sentence(f"In a Naked Single, {name} gets {_part(naked, route)} from that route.")
+    serves, part = _carries_half(naked, route), _part(naked, route)
+    if is_lost and not serves:
+        yield Sentence(f"In a Naked Single too, {name} gets only {part} from that route.")
+    else:
+        yield Sentence(f"In a Naked Single, {name} gets {part} from that route.")
+    if serves:
         if is_lost and found["held_out"]["routes"][route]["high"] < naked["routes"][route]["low"]:
             yield Sentence("So it can serve that digit, and does so less in a Hidden Single.")
-    else:
+    elif naked["routes"][own]["low"] > max(MIN_GAP, naked["routes"][route]["high"]):
+        there, here = (tenths(s["routes"][own]["value"]) for s in (naked, found["held_out"]))
         yield Sentence(
-            f"In a Naked Single too, {name} gets only {_part(naked, route)} from that route."
-            if is_lost
-            else f"In a Naked Single, {name} gets {_part(naked, route)} from that route."
+            f"There it arrives most through {ROUTES[own]}, giving {there} logits. In a Hidden "
+            f"Single that other route gives {here}."
         )
-        if naked["routes"][own]["low"] > max(MIN_GAP, naked["routes"][route]["high"]):
-            there, here = (tenths(s["routes"][own]["value"]) for s in (naked, found["held_out"]))
-            yield Sentence(
-                f"There it arrives most through {ROUTES[own]}, giving {there} logits. In a Hidden "
-                f"Single that other route gives {here}."
-            )
     if hidden := found["without_extra_words"]:
         yield Sentence(
             "If the first layer cannot see the words of the prompt that a Naked Single lacks, "
