@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -29,6 +31,8 @@ Scores = Float[Tensor, "row variant query head key"]
 Chosen = Int[Tensor, "variant key"]
 #: Takes the weights on some variants' new keys, and returns what each head reads from those.
 Mix = Callable[[Scores], Queries]
+#: A `Correction` applies `W_O` first if it has this many tokens for each vector that it blends.
+_WORTH_WRITING = 4
 
 
 class NewKeys(NamedTuple):
@@ -55,12 +59,11 @@ class NewStream(NamedTuple):
     def score(self, q: Queries, keys: Chosen) -> tuple[Scores, Mix]:
         attn = self.attn
         x = take(self.x, keys)
-        reading = torch.einsum("rvqhd,hmd->rvqhm", q, attn.W_K)
-        scores = torch.einsum("rvkm,rvqhm->rvkqh", x, reading).movedim(2, -1)
+        reading = _by_head(q, attn.W_K.mT).flatten(2, 3)
+        scores = (reading @ x.mT).unflatten(2, q.shape[2:4])
 
         def mix(weights: Scores) -> Queries:
-            mixed = torch.einsum("rvqhk,rvkm->rvqhm", weights, x)
-            z = torch.einsum("rvqhm,hmd->rvqhd", mixed, attn.W_V)
+            z = _by_head((weights.flatten(2, 3) @ x).unflatten(2, q.shape[2:4]), attn.W_V)
             return z.addcmul_(weights.sum(dim=-1, keepdim=True), attn.b_V)
 
         return scores.add_((q * attn.b_K).sum(dim=-1, keepdim=True)), mix
@@ -161,26 +164,24 @@ def repays_correcting(asking: Held) -> bool:
     """Return whether a `Correction` is quicker than `attend`, counted in the tokens of `attend`."""
     n_variants = asking.any(axis=1).sum()
     n_positions = asking.any(axis=0).sum()
-    return bool(asking.sum() > 2 * n_positions + n_variants + n_variants * n_positions / 8)
+    return bool(asking.sum() > 2 * n_positions + n_variants)
 
 
 class Correction:
     """What attention writes at unedited queries, `asking`, when each variant has one new key.
 
-    A head's output is then a blend of its unedited output, the old value and the new one. So `W_O`
-    is applied to those, and not to each query of each variant.
+    A head's output is then a blend of three vectors: its unedited output, the old value and the new
+    one. If there are far fewer of those than tokens, `W_O` is applied to them before the blend.
     """
 
     def __init__(self, attn: Attention, old: Unedited, new: NewKeys, asking: Held) -> None:
         keys = new.held & asking.any(axis=1, keepdims=True)
-        keys_at = positions_of(keys)
-        # In this order, the variants that reach some early queries come first.
-        order = np.argsort(keys_at, kind="stable")
-        self._variant_ranks = np.zeros(len(asking), dtype=np.int64)
-        self._variant_ranks[keys.any(axis=1)] = order.argsort()
+        self._key_ranks = keys.any(axis=1).cumsum() - 1
+        self._keys_at = positions_of(keys)
         self._asked_at = np.flatnonzero(asking.any(axis=0))
-        indices = [self._asked_at, keys_at[order], places_in(new.held, keys)[order]]
-        asked_at, self._keys_at, places = send_together(indices, old.q.device)
+        self._replaced = np.unique(self._keys_at)
+        indices = [self._asked_at, self._replaced, places_in(new.held, keys)]
+        asked_at, replaced, places = send_together(indices, old.q.device)
         q = take(old.q, asked_at).mul_(old.q.shape[-1] ** -0.5).transpose(1, 2)
         bias = old.bias[:, :, asked_at].to(q.dtype)
         # Finite, so that a query with a single key to see needs no special case.
@@ -193,44 +194,61 @@ class Correction:
         peaks = both.amax(dim=-1, keepdim=True)
         weights = (both - peaks).exp()
         totals = weights.sum(dim=-1, keepdim=True)
-        # These say, for each key that could be the new one, what is left without it.
-        self._is_top = top == torch.arange(scores.shape[3], device=q.device)
-        self._weight = weights[:, :, 0].masked_fill(self._is_top, 0)
-        self._rest = torch.where(self._is_top, totals[:, :, 1], totals[:, :, 0]) - self._weight
-        self._offset = bias - torch.where(self._is_top, peaks[:, :, 1], peaks[:, :, 0])
-
-        def written(z: Float[Tensor, "row token head two d_head"]) -> Tensor:
-            return torch.einsum("rthsd,hdm->rthsm", z, attn.W_O).flatten(2, 3)
-
-        self._sums = written(torch.einsum("rhsqp,rphd->rqhsd", weights, old.v))
-        self._values = written(torch.stack([take(old.v, self._keys_at), take(new.v, places)], 3))
+        # These say, for each key that is replaced, what is left without it.
+        is_top = top == replaced
+        weight = weights[:, :, 0, :, replaced].masked_fill(is_top, 0)
+        rest = torch.where(is_top, totals[:, :, 1], totals[:, :, 0]) - weight
+        peak = torch.where(is_top, peaks[:, :, 1], peaks[:, :, 0])
+        left = [bias[..., replaced] - peak - rest.log(), 1 / rest, -weight, is_top.to(q.dtype)]
+        self._left = rearrange(left, "four r h q k -> r (q k) four h").contiguous()
         self._q = q
         self._k = take(new.k, places).permute(0, 2, 3, 1).contiguous()
-        self._b_O = attn.b_O
+        sums = torch.einsum("rhsqp,rphd->rqshd", weights, old.v).flatten(1, 2)
+        vectors = torch.cat([sums, take(old.v, replaced), take(new.v, places)], dim=1)
+        self._is_written = _WORTH_WRITING * vectors.shape[1] < asking.sum()
+        self._vectors = _by_head(vectors, attn.W_O) if self._is_written else vectors
+        self._attn = attn
 
     def at(self, tokens: Held) -> Stream:
         """Return what attention writes at some of the asking tokens."""
         variants, positions = coordinates(tokens)
-        ranks = self._variant_ranks[variants]
         queries = self._asked_at.searchsorted(positions)
+        new_keys = self._key_ranks[variants]
+        old_keys = self._replaced.searchsorted(self._keys_at)[new_keys]
         first = int(queries.min())
-        some = slice(first, int(queries.max()) + 1)
-        count = int(ranks.max()) + 1
-        is_top, weight, rest, offset = (
-            x[:, :, some].gather(3, self._keys_at[:count].expand(*x[:, :, some].shape[:3], -1))
-            for x in (self._is_top, self._weight, self._rest, self._offset)
+        n_rows, n_vectors, n_heads, _ = self._vectors.shape
+        n_new, n_old = len(self._keys_at), len(self._replaced)
+        parts = [2 * queries, n_vectors - n_new - n_old + old_keys, n_vectors - n_new + new_keys]
+        indices = [(queries - first) * n_new + new_keys, queries * n_old + old_keys]
+        scored, pairs, own = send_together([*indices, np.stack(parts, axis=1)], self._q.device)
+        scores = self._q[:, :, first : queries.max() + 1] @ self._k
+        offset, scale, weight, is_top = take(self._left, pairs).unbind(dim=2)
+        # The new key's log odds, and what the others' weights are multiplied by.
+        odds = take(scores.flatten(2).mT.contiguous(), scored).add_(offset)
+        kept = (-odds).sigmoid_().mul_(scale)
+        shares = torch.stack([kept, kept * weight, odds.sigmoid_()], dim=3)
+        heads = torch.arange(n_heads, device=own.device)[:, None]
+        bags = _in_every_row(self._vectors, own).view(n_rows, -1, 1, 3) * n_heads + heads
+        bags[..., 0] += n_heads * is_top.long()
+        size = 3 * n_heads if self._is_written else 3
+        found = F.embedding_bag(
+            bags.view(-1, size),
+            self._vectors.flatten(0, 2),
+            mode="sum",
+            per_sample_weights=shares.view(-1, size),
         )
-        score = (self._q[:, :, some] @ self._k[..., :count]).add_(offset)
-        # The new key's share of the weight, and what the others' weights are multiplied by.
-        odds = score.sub_(rest.log())
-        kept = (-odds).sigmoid_().div_(rest)
-        without_top = kept * is_top
-        of_sums = torch.stack([kept - without_top, without_top], dim=2).flatten(1, 2)
-        of_values = torch.stack([-weight * kept, odds.sigmoid_()], dim=2).flatten(1, 2)
-        found = of_values.permute(0, 3, 2, 1).contiguous() @ self._values[:, :count]
-        found += (of_sums.transpose(1, 2).mT @ self._sums[:, some]).transpose(1, 2)
-        (places,) = send_together([ranks * found.shape[2] + queries - first], found.device)
-        return take(found.flatten(1, 2), places).add_(self._b_O)
+        if self._is_written:
+            return found.view(n_rows, len(variants), -1).add_(self._attn.b_O)
+        return self._attn.write(found.view(*kept.shape, -1))
+
+
+def _by_head(
+    x: Float[Tensor, "*token head d_in"], W: Float[Tensor, "head d_in d_out"]
+) -> Float[Tensor, "*token head d_out"]:
+    """Multiply by each head's matrix. `einsum` would put the heads first, which costs a copy."""
+    found = x.new_empty(*x.shape[:-1], W.shape[2])
+    torch.bmm(x.flatten(0, -3).transpose(0, 1), W, out=found.flatten(0, -3).transpose(0, 1))
+    return found
 
 
 def take(x: Float[Tensor, "row token ..."], places: Int[Tensor, "*shape"]) -> Tensor:

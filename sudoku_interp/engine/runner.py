@@ -122,8 +122,9 @@ class Run:
             labelled = send(np.hstack([grids, tokens[:, N_CELLS:]]), model.device)
             ids = model.drawn_ids(labelled, len(pairs.format) if pairs.format else None)
         self._ids = None if ids is None else ids[:, : self.length - N_CELLS]
-        places = [self.read, self.columns, np.searchsorted(self.columns, self.read)]
-        self._read, self._columns, self._ranks = send_together(places, model.device)
+        ranks = np.searchsorted(self.columns, self.read)
+        places = [self.read, self.columns, np.arange(len(tokens))[:, None], ranks]
+        self._read, self._columns, self._rows, self._ranks = send_together(places, model.device)
         self._only_read = only_read
         self._recipients: Run | None = None
         self._where: dict[str, Bool[np.ndarray, "batch pos"]] = {}
@@ -241,8 +242,7 @@ class Run:
 
     def from_columns(self, logits: Float[Tensor, "*variant batch column d_vocab"]) -> Tensor:
         """Return each problem's own read positions, out of those that any problem reads."""
-        rank = self._ranks[..., None]
-        return logits.take_along_dim(rank[(None,) * (logits.ndim - 3)], dim=-2)
+        return logits[..., self._rows, self._ranks, :]
 
     def at_read(self, logits: Float[Tensor, "batch pos d_vocab"]) -> ReadLogits:
         return logits.take_along_dim(self._read[..., None], dim=1)

@@ -79,7 +79,11 @@ def test_the_sizes_of_packs_change_nothing(norm, positions, pack, step, taken, m
 
 
 @pytest.mark.parametrize("sharpness", [8, 300])
-def test_a_correction_keeps_its_digits_when_the_patched_key_had_all_the_weight(sharpness, taken):
+@pytest.mark.parametrize("worth_writing", [0, np.inf], ids=["W_O first", "W_O last"])
+def test_a_correction_keeps_its_digits_when_the_patched_key_had_all_the_weight(
+    sharpness, worth_writing, taken, monkeypatch
+):
+    monkeypatch.setattr(packed_attention, "_WORTH_WRITING", worth_writing)
     model = tiny_model(n_layers=2)
     with torch.no_grad():
         model.blocks[0].attn.W_Q *= sharpness
