@@ -60,6 +60,11 @@ def _components(sites: Iterable[Site]) -> list[Site]:
     return [site for site in sites if not site.kind.startswith("resid")]
 
 
+def acting_role(kind: str, role: str, writer: str) -> str:
+    """Return where a component acts: a key or a value, at the token that writes the next word."""
+    return writer if kind in ("k", "v") else role
+
+
 def search_components(
     alone: dict[Site, float], recover: Callable[[list[Components]], Float[np.ndarray, "set"]]
 ) -> Components:

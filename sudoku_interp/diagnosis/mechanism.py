@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from sudoku_interp.diagnosis.components import Components
+from sudoku_interp.diagnosis.components import Components, acting_role
 from sudoku_interp.diagnosis.mistakes import first_wrong_tokens
 from sudoku_interp.diagnosis.records import HeadShift, Mechanism, Mistakes, PromptAttention, Symptom
 from sudoku_interp.diagnosis.wrong_tokens import writing_role
@@ -40,14 +40,10 @@ def typical_example(
 
 
 def _pattern_of_first_head(chosen: Components, writer: str) -> Site | None:
-    """Return the pattern of the earliest head, since a later one may only pass its fault on.
-
-    A key or a value matters through the attention of the token that writes the next word.
-    """
+    """Return the pattern of the earliest head, since a later one may only pass its fault on."""
     for site in sorted(chosen, key=lambda site: site.layer):
         if site.head is not None:
-            role = writer if site.kind in ("k", "v") else site.role
-            return Site("pattern", site.layer, role, site.head)
+            return Site("pattern", site.layer, acting_role(site.kind, site.role, writer), site.head)
     return None
 
 

@@ -74,7 +74,7 @@ def _recovery(study: Study, case: Case) -> Recovery | None:
     if gap.mean() < 0 or not is_clear(gap, twins.puzzles):
         return {"gap": as_estimate(mean_interval(gap, twins.puzzles)), "recovery": None}
     fresh = case.twins(study.confirm, 3 * study.n, 1)
-    study.chosen[case] = study.restoring[case] = chosen = choose_components(model, sweep, twins)
+    study.chosen[case] = chosen = choose_components(model, sweep, twins)
     record = confirm_components(model, chosen, fresh)
     # Otherwise the random sets cannot change the verdict, and wait for the further checks.
     if recovers_enough(record):
@@ -85,7 +85,7 @@ def _recovery(study: Study, case: Case) -> Recovery | None:
 def _against_chance(study: Study, case: Case) -> RandomSets:
     n = len(case.twins(study.choose, study.n, 1)[0])
     fresh, rng = case.twins(study.confirm, 3 * study.n, 1), np.random.default_rng((study.seed, 12))
-    return against_chance(study.model, study.restoring[case], fresh, n, rng)
+    return against_chance(study.model, study.chosen[case], fresh, n, rng)
 
 
 def patch_in_reverse(study: Study) -> None:
@@ -102,12 +102,12 @@ def patch_in_reverse(study: Study) -> None:
 
 
 def check_components(study: Study) -> None:
-    for case in study.restoring:
+    for case in study.chosen:
         study.attempt(f"further checks of the components for {case.name}", _checks, case)
 
 
 def _checks(study: Study, case: Case) -> None:
-    model, chosen, record = study.model, study.restoring[case], study.cases[case]["repair"]
+    model, chosen, record = study.model, study.chosen[case], study.cases[case]["repair"]
     assert record is not None
     if "random_sets" not in record:
         record["random_sets"] = _against_chance(study, case)

@@ -132,7 +132,6 @@ def trace_wrong_tokens(study: Study) -> None:
             and (mistakes["mostly_elsewhere"] or "repair" not in record)
         ):
             name, role = f"the wrong token for {case.name}", next(iter(mistakes["by_role"]))
-            study.chosen.pop(case, None)
             record["wrong_token"] = study.attempt(name, _wrong_token, case, role)
 
 
@@ -164,11 +163,11 @@ def _routes(study: Study, case: Case) -> DigitRoutes:
 
 
 def compare_prompts(study: Study) -> None:
-    if (case := study.worst) in study.chosen and isinstance(study.example, Twins):
+    if (case := study.worst) and study.blamed and isinstance(study.example, Twins):
         shift = study.cases[case].get("attention")
         study.report["mechanism"] = between_tasks(
             study.model,
-            study.chosen[case],
+            study.blamed,
             study.watched(case)[0],
             study.example,
             shift["blocker"] if shift else None,

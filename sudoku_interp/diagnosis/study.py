@@ -51,11 +51,10 @@ class Study:
         #: Worst first. `falling` has those whose accuracy falls, in a model that has learned.
         self.cases: dict[Case, CaseRecord] = {}
         self.falling: list[Case] = []
-        #: The components on which each case's verdict rests, and the problem that pictures show.
+        #: The components that best restore each case from its Naked Singles.
         self.chosen: dict[Case, Components] = {}
+        #: The problem that the pictures show.
         self.example: Twins | Problems | None = None
-        #: The components chosen from Naked Singles, even where the verdict rests on a wrong token.
-        self.restoring: dict[Case, Components] = {}
         source = model.provenance
         self.report = Report(
             verdict="",
@@ -87,6 +86,13 @@ class Study:
     @property
     def worst(self) -> Case | None:
         return next(iter(self.cases), None)
+
+    @property
+    def blamed(self) -> Components:
+        """The worst case's chosen components, unless its verdict rests on a wrong token."""
+        if self.worst is None or "wrong_token" in self.cases[self.worst]:
+            return ()
+        return self.chosen.get(self.worst, ())
 
     @property
     def has_learned(self) -> bool:

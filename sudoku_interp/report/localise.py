@@ -61,8 +61,6 @@ def _add_explorer(study: Study) -> None:
     if study.example is None:
         return
     problems = study.example.blocked if isinstance(study.example, Twins) else study.example
-    chosen = study.chosen.get(study.worst, ()) if study.worst else ()
-    if at_every_line(study.model, chosen) is None:
-        chosen = ()
+    chosen = () if at_every_line(study.model, study.blamed) is None else study.blamed
     exploration = explore(study.model, problems[0], patch=chosen)
     study.results["explorer"] = opened_on_the_cause(exploration, study.report)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sudoku_interp.diagnosis.components import evidence_of
+from sudoku_interp.diagnosis.components import acting_role, evidence_of
 from sudoku_interp.diagnosis.records import Report
 from sudoku_interp.engine.sites import Site
 from sudoku_interp.report.sentences import Sentence
@@ -33,7 +33,7 @@ class Part:
 
 
 def _blamed(report: Report) -> list[Site]:
-    """Return where the worst case's components act. A key or a value acts where it is read."""
+    """Return where the worst case's components act."""
     case = report["cases"][0]
     evidence, token = evidence_of(case), case.get("wrong_token")
     roles = HIDDEN_SINGLE.roles
@@ -42,7 +42,7 @@ def _blamed(report: Report) -> list[Site]:
         Site(
             "mlp_out" if part["head"] is None else "z",
             part["layer"],
-            reader if part["kind"] in ("k", "v") else part["role"],
+            acting_role(part["kind"], part["role"], reader),
             part["head"],
         )
         for part in (evidence["components"] if evidence else [])
