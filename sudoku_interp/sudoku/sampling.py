@@ -27,6 +27,8 @@ MOST_CLUMPING = 20
 #: Row k marks the first k cells. NumPy shuffles numbers of a pointer's size fastest.
 _FIRST_CELLS = np.tri(N_CELLS + 1, N_CELLS, -1, dtype=np.intp)
 _SHUFFLED_AT_ONCE = 2048
+#: NumPy multiplies floats faster than integers, and float64 holds any sum of these exactly.
+_CELL_BITS = (1 << np.arange(N_CELLS)).astype(np.float64)
 
 
 @cache
@@ -55,7 +57,7 @@ def in_pool(grids: Grids, pool: Pool) -> Bool[np.ndarray, "n"]:
     grids too.
     """
     check_choice("pool", pool, POOLS)
-    key = ((grids > 0) @ (1 << np.arange(N_CELLS))).astype(np.uint64)
+    key = ((grids > 0) @ _CELL_BITS).astype(np.uint64)
     for _ in range(2):
         key = (key ^ (key >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)
     bucket = key >> np.uint64(60)

@@ -198,11 +198,15 @@ def _rename(
     return relabel(grids, names)
 
 
+def _housemates_filled(grids: Grids) -> Bool[np.ndarray, "3 36 n"]:
+    """With the grids on the last axis, each step works on long rows."""
+    return np.asarray(np.ascontiguousarray(grids.T > 0)[HOUSEMATES].all(axis=2))
+
+
 def _full_house_slots(grids: Grids) -> tuple[Bool[np.ndarray, "n 108"], Bool[np.ndarray, "n 108"]]:
     """For each (house, goal), whether it is a full house and whether it is an unfinished one."""
-    # With the grids on the last axis, each step works on long rows.
-    askable = rules.candidate_bits(grids).T > 0
-    full = np.ascontiguousarray(grids.T > 0)[HOUSEMATES].all(axis=2)
+    askable = np.ascontiguousarray(rules.candidate_bits(grids).T > 0)
+    full = _housemates_filled(grids)
     return (askable & full).reshape(-1, len(grids)).T, (askable & ~full).reshape(-1, len(grids)).T
 
 
@@ -245,7 +249,9 @@ def full_houses(
         if len(rounds) > 200 and total < len(rounds):
             raise InputError(f"grids of {clues[0]} to {clues[1]} clues hold too few Full Houses.")
         grids = random_grids(min(_ROUND, 4 * n + 64), rng, pool, clues, clumping)
-        rounds.append(grids[_full_house_slots(grids)[0].any(axis=1)])
+        # These grids have solutions, so a house's last empty cell can always be asked about.
+        is_last = _housemates_filled(grids).any(axis=0) & (grids.T == 0)
+        rounds.append(grids[is_last.any(axis=0)])
     return full_houses_on(np.concatenate(rounds)[:n], rng, wrong_digit_share)
 
 

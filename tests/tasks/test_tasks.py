@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import sudoku_interp as si
 from sudoku_interp import FullHouse, Grid, HiddenSingle, InputError, NakedSingle, Problems, Scope
-from sudoku_interp.sudoku.geometry import HOUSES, cell_at
+from sudoku_interp.sudoku.geometry import HOUSE_OF, HOUSES, cell_at
+from sudoku_interp.sudoku.sampling import random_grids
 from sudoku_interp.sudoku.symmetry import random_cell_order, random_names, relabel
 from sudoku_interp.tasks.generate import every_hidden_single, full_houses_on
 from sudoku_interp.tasks.scored_sets import generated_sets
@@ -265,3 +266,11 @@ def test_impossible_questions(make, message):
 )
 def test_a_seed_gives_the_problems_that_it_always_has(make, digest):
     assert hashlib.sha256(make(3000, seed=5).tokens.tobytes()).hexdigest().startswith(digest)
+
+
+@pytest.mark.parametrize("clues", [(8, 20), (28, 30)])
+def test_full_houses_take_every_drawn_grid_that_has_one(clues):
+    grids = random_grids(4 * 200 + 64, np.random.default_rng(3), "test", clues)
+    filled = [(grids[:, house == i] > 0).sum(axis=1) for house in HOUSE_OF for i in range(6)]
+    expected = grids[(np.array(filled) == 5).any(axis=0)][:200]
+    assert np.array_equal(si.full_houses(200, seed=3, clues=clues).grids, expected)
