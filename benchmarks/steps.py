@@ -112,9 +112,10 @@ def compare_solve(device: torch.device, size: Size) -> Iterator[Row]:
         ("a head zeroed at the read-outs", si.Zero(head("readout")), 0.5),
         ("a head zeroed at every token", si.Zero(head("all")), 0.5),
         ("the first MLP zeroed", si.Zero(si.Site("mlp_out", 0)), 0.5),
-        # These must do more: a pass over the problems for their mean, or the grid again each line.
-        ("a head's mean at every token", si.Mean(head("all")), None),
-        ("a head zeroed at each line's row peers", si.Zero(head("row_peers")), None),
+        ("a head's mean at every token", si.Mean(head("all")), 0.5),
+        ("a head zeroed at each line's row peers", si.Zero(head("row_peers")), 0.5),
+        # This changes every token's next layer at each line, which is over twice the matrix work.
+        ("a first-layer head zeroed there", si.Zero(si.Site("z", 0, "row_peers", head=1)), None),
     ):
         solve = partial(model.solve, interventions=[intervention])
         plain, ours = (timed(partial(each, problems), device, 3) for each in (model.solve, solve))

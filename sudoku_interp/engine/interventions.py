@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from sudoku_interp.engine.edits import Edit, require_one_outcome
 from sudoku_interp.engine.lending import Lent, draw_lenders, lend, lend_mean, lending_site
 from sudoku_interp.engine.runner import Run
 from sudoku_interp.engine.sites import KEY_KINDS, Site
-from sudoku_interp.engine.writing import as_steps
+from sudoku_interp.engine.writing import as_steps, late_cells
 from sudoku_interp.errors import InputError, check_int, check_type
 from sudoku_interp.model.devices import send
 from sudoku_interp.model.generation import CachedSteps, Steps
@@ -162,15 +163,23 @@ class Intervention:
         # Only a line at which some role moves to other tokens needs edits of its own.
         moves = [i for i in range(1, len(scenes)) if not np.array_equal(tokens[i], tokens[i - 1])]
 
+        @lru_cache(maxsize=len(scenes))
+        def run_at(line: int, start: int, stop: int) -> Run:
+            return Run(model, scenes[line].pairs[start:stop], whole=True)
+
         def edits_of(at: slice, passed: int) -> list[Edit]:
-            line = [0, *moves][passed]
             edits = []
-            runs = {i: Run(model, scenes[i].pairs[at], whole=True) for i in {0, line}}
+            first = run_at(0, at.start, at.stop)
             for one, follows in each:
-                scene = scenes[line * follows]
-                run = runs[line * follows]
-                if run.where(one.site.role).any():
-                    edits.append(one._edit(scene, run, at))
+                line = [0, *moves][passed] * follows
+                run = run_at(line, at.start, at.stop)
+                if not (where := run.where(one.site.role)).any():
+                    continue
+                if isinstance(one, _FromOthers):
+                    # Other problems lend the same values at every line, so they are run once.
+                    edits.append(Edit(one.site, where, one._values(scenes[0], first, at)))
+                else:
+                    edits.append(one._edit(scenes[line], run, at))
             require_one_outcome(edits, model)
             return edits
 
@@ -179,7 +188,9 @@ class Intervention:
             for one, follows in each
             for line in (0, *moves)
         )
-        return as_steps(model, edits_of, form.line_positions("row_word")[moves], by_token)
+        sites = [one.site for one, follows in each if follows]
+        late = late_cells(model, sites, np.array(tokens)[[0, *moves]]) if moves else None
+        return as_steps(model, edits_of, form.line_positions("row_word")[moves], by_token, late)
 
     def _acts_by_token(self, where: Mask) -> bool:
         """Return whether a text may be edited a few words at a time, with the same outcome.

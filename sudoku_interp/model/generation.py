@@ -1,6 +1,7 @@
 """Greedy generation."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,8 @@ class Window(NamedTuple):
     tokens: Places
     #: After its queries, keys and values, the last layer runs only at these.
     read: Places
+    #: Of a pass over the cells, each row may run only these.
+    cells: Int[np.ndarray, "row cell"] | None = None
 
 
 class CachedSteps(NamedTuple):
@@ -47,6 +50,9 @@ class CachedSteps(NamedTuple):
     changes: Callable[[slice, int, Window], Changes]
     #: After writing each of these words the changes are others, and the text is read afresh.
     restarts: Places
+    #: If the changes on cells reach only the last layer's keys and values, these are the cells that
+    #: they act on, at first and after each restart. A restart then reads no other token afresh.
+    late_cells: Bool[np.ndarray, "stage n 36"] | None = None
 
 
 class Plan(NamedTuple):
@@ -196,13 +202,22 @@ class _Reader:
             return logits[:, send(read, model.device)]
         cached = self._plan.cached
 
-        def changes(tokens: Places, read: Places) -> Changes:
-            return cached.changes(self._at, end, Window(self.rows, tokens, read)) if cached else []
+        def changes(tokens: Places, read: Places, cells: np.ndarray | None = None) -> Changes:
+            window = Window(self.rows, tokens, read, cells)
+            return cached.changes(self._at, end, window) if cached else []
 
+        on_cells = partial(changes, np.arange(N_CELLS), read[:0])
+        late = cached.late_cells if cached else None
         passed = int((cached.restarts < end).sum()) if cached else 0
-        if not self._cache or passed != self._restarts_passed:
-            self._cache = KeyValueCache(model, self._grid, changes(np.arange(N_CELLS), read[:0]))
-            self._restarts_passed = passed
+        has_restarted = passed != self._restarts_passed
+        if not self._cache or (has_restarted and late is None):
+            self._cache = KeyValueCache(model, self._grid, on_cells(), revisable=late is not None)
+        elif has_restarted and late is not None:
+            stale = (late[self._restarts_passed, self._at] | late[passed, self._at])[self.rows]
+            # A row with fewer such cells is filled up with others, which come out as they were.
+            cells = np.argsort(~stale, axis=1)[:, : max(1, stale.sum(axis=1).max())]
+            self._cache.revise(send(cells, model.device), on_cells(cells))
+        self._restarts_passed = passed
         first = N_CELLS + self._cache.words_read
         ids = self._drawn
         ids = model.positions.ids(len(text), end, model.device) if ids is None else ids[:, :end]

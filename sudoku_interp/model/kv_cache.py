@@ -3,37 +3,82 @@
 This path shows hook points only part of a sequence, so ask `what_is_changed` first.
 """
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from sudoku_interp.model.attention import Heads
 from sudoku_interp.model.block import unrotated
 from sudoku_interp.model.devices import runs_eagerly_on_cpu
 from sudoku_interp.model.first_layer import first_layer, first_layer_with_hooks
 from sudoku_interp.model.hooks import Changes, changing
+from sudoku_interp.model.layers import Stream
 from sudoku_interp.model.network import Network, PositionIds
-from sudoku_interp.model.quick_pass import CachedKeys, Read, run_layers
+from sudoku_interp.model.quick_pass import CachedKeys, Read, Start, run_layers
 from sudoku_interp.sudoku.geometry import N_CELLS
+
+
+class _RevisableKeys(CachedKeys):
+    #: While this indexes some tokens of each sequence, new keys and values replace theirs.
+    replacing: tuple[Tensor, Tensor] | None = None
+
+    def add(self, layer: int, k: Heads, v: Heads) -> list[Heads]:
+        if self.replacing is None:
+            return super().add(layer, k, v)
+        for stored, new in zip(self._stored[layer], (k, v), strict=True):
+            stored[self.replacing] = new
+        return self._stored[layer]
 
 
 class KeyValueCache:
     """Each layer's keys and values for some grids, and for the words that have been read so far.
 
-    The changes `on_cells` act on the pass over the cells, which must then not see the prompt.
+    The changes `on_cells` act on the pass over the cells, which must then not see the prompt. Only
+    a `revisable` cache can `revise` them.
     """
 
     def __init__(
-        self, model: Network, grid: Int[Tensor, "batch 36"], on_cells: Changes = ()
+        self,
+        model: Network,
+        grid: Int[Tensor, "batch 36"],
+        on_cells: Changes = (),
+        revisable: bool = False,
     ) -> None:
         self.model = model
         self.grid = grid
         self.words_read = 0
-        self._on_cells = on_cells
-        self._cached = CachedKeys(model.cfg.n_ctx)
+        self._cached = _RevisableKeys(model.cfg.n_ctx)
+        #: A revision starts at this layer, from the stream that the cells brought to it.
+        self._revised_layer = max(0, model.cfg.n_layers - 2)
+        self._stream: Stream | None = None
+        noting = (f"blocks.{self._revised_layer}.hook_resid_pre", self._note_stream)
+        self._on_cells = [noting, *on_cells] if revisable else on_cells
+
+    def _note_stream(self, stream: Stream) -> Stream:
+        self._stream = stream
+        return stream
 
     def keep(self, words: int, rows: Int[Tensor, "batch"] | None = None) -> None:
         """Forget all but the first words, of which there is at least one. `rows` picks texts."""
         self.words_read = min(self.words_read, words)
         self._cached.keep(N_CELLS + self.words_read, rows)
+        if rows is not None and self._stream is not None:
+            self._stream = self._stream[rows]
+
+    def revise(self, cells: Int[Tensor, "batch cell"], changes: Changes) -> None:
+        """Run some cells of each grid again, under other changes, and keep the words.
+
+        This is exact if neither the old changes nor the new ones act on other cells, or reach the
+        keys and values of any layer but the last.
+        """
+        assert self._stream is not None
+        index = torch.arange(len(cells), device=cells.device)[:, None], cells
+        bias = self.model.grid_bias()[0, :, cells].transpose(0, 1)
+        start = Start(self._revised_layer, self._stream[index])
+        self._cached.replacing = index
+        with changing(self.model, changes):
+            run_layers(self.model, start, bias, read=slice(0), cached=self._cached)
+        self._cached.replacing = None
 
     def extend(
         self,
@@ -79,3 +124,5 @@ class KeyValueCache:
             start = (first_layer_with_hooks if self._on_cells else first_layer)(model, grid, texts)
             run_layers(model, start, bias, rotate, slice(0), self._cached)
         self._cached.keep(N_CELLS, rows)
+        # `_note_stream` refers back to this cache, which would then outlive its batch.
+        self._on_cells = ()

@@ -8,8 +8,10 @@ from torch.testing import assert_close
 
 import sudoku_interp as si
 from sudoku_interp import Site
-from sudoku_interp.engine.sites import CELL_KINDS, KINDS
+from sudoku_interp.engine import interventions
+from sudoku_interp.engine.sites import CELL_KINDS, EMBEDDING_KINDS, KINDS
 from sudoku_interp.model import generation
+from sudoku_interp.model.kv_cache import KeyValueCache
 
 PROBLEMS = si.hidden_singles(4)
 ROLES = ["all", "cells", "text", "candidate", "readout", "row_peers", "line2.row"]
@@ -24,15 +26,15 @@ def centred(x):
     return x - x.mean(dim=1, keepdim=True)
 
 
-def solved_both_ways(model, problems, interventions):
+def solved_both_ways(model, problems, together):
     """Return the replies, and how many whole passes they took, once plain passes agree."""
     passes = []
     forward = generation.changing
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(generation, "changing", lambda *args: passes.append(1) or forward(*args))
-        replies = model.solve(problems, interventions=interventions)
+        replies = model.solve(problems, interventions=together)
     with model.hooks([("hook_embed", lambda value, hook: value)]):
-        assert replies == model.solve(problems, interventions=interventions)
+        assert replies == model.solve(problems, interventions=together)
     return replies, len(passes)
 
 
@@ -43,11 +45,9 @@ def drawn(rng, model):
     return rng.choice([si.Zero, si.Mean, si.Resample, lambda site: si.Add(site, 0.7)])(site)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("number", "architecture"), list(enumerate(ARCHITECTURES)))
-def test_every_step_has_the_logits_of_a_plain_pass(number, architecture, monkeypatch):
-    model = tiny_model(*architecture)
-    rng = np.random.default_rng(number)
+def steps_checked(model, together):
+    """Solve, and return how many cached steps were found to have the logits of a plain pass."""
+    steps = si.Intervention._while_writing(together, model, PROBLEMS)[0]
     original = generation._Reader.logits_before
     checked = []
 
@@ -61,13 +61,70 @@ def test_every_step_has_the_logits_of_a_plain_pass(number, architecture, monkeyp
             checked.append(1)
         return logits
 
-    monkeypatch.setattr(generation._Reader, "logits_before", compared)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(generation._Reader, "logits_before", compared)
+        model.solve(PROBLEMS, interventions=together)
+    return len(checked)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "architecture"), list(enumerate(ARCHITECTURES)))
+def test_every_step_has_the_logits_of_a_plain_pass(number, architecture):
+    model = tiny_model(*architecture)
+    rng = np.random.default_rng(number)
+    checked = 0
     for _ in range(5):
         together = [drawn(rng, model) for _ in range(4)]
         together.append(si.Intervention(Site("mlp_out", int(rng.integers(3)), "row"), halved))
-        steps = si.Intervention._while_writing(together, model, PROBLEMS)[0]
-        model.solve(PROBLEMS, interventions=together)
-    assert len(checked) > 20
+        checked += steps_checked(model, together)
+    assert checked > 20
+
+
+def calls_to(monkeypatch, owner, name):
+    calls = []
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or original(*args))
+    return calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_layers", [1, 2, 3])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_moving_role_reruns_only_its_cells_if_it_is_late(kind, n_layers, monkeypatch):
+    number = KINDS.index(kind) + n_layers
+    model = tiny_model(*ARCHITECTURES[number % len(ARCHITECTURES)], n_layers=n_layers)
+    revisions = calls_to(monkeypatch, KeyValueCache, "revise")
+    for layer in range(1 if kind in EMBEDDING_KINDS else n_layers):
+        revisions.clear()
+        action = [si.Zero, si.Mean, si.Resample][(number + layer) % 3]
+        site = Site(kind, layer, ["row_peers", "other_peers"][number % 2])
+        assert steps_checked(model, [action(site), si.Zero(Site("z", 0, "readout", head=0))]) > 4
+        late = n_layers - (1 if kind in ("resid_pre", "k", "v") else 2)
+        assert bool(revisions) == (layer >= late and kind not in EMBEDDING_KINDS)
+
+
+@pytest.mark.parametrize(
+    ("other", "is_revised"),
+    [
+        (si.Intervention(Site("mlp_out", 1, "cells"), centred), True),
+        (si.Intervention(Site("v", 2, "column_peers"), centred), True),
+        (si.Zero(Site("z", 0, "cells")), False),
+        (si.Zero(Site("z", 1, "other_lines")), False),
+    ],
+    ids=str,
+)
+def test_a_late_moving_role_beside_another_intervention(other, is_revised, monkeypatch):
+    revisions = calls_to(monkeypatch, KeyValueCache, "revise")
+    together = [si.Zero(Site("z", 1, "row_peers")), other]
+    assert steps_checked(tiny_model("post", "alibi-whole"), together) > 4
+    assert bool(revisions) == is_revised
+
+
+def test_other_problems_are_run_once_for_all_the_lines(trained, monkeypatch):
+    lent = [calls_to(monkeypatch, interventions, name) for name in ("lend", "lend_mean")]
+    together = [si.Resample(Site("z", 1, "row_peers")), si.Mean(Site("k", 2, "box_peers"))]
+    trained.solve(PROBLEMS, interventions=together)
+    assert list(map(len, lent)) == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -98,3 +155,14 @@ def test_supplied_words_and_values_for_each_problem(trained):
     replies, whole_passes = solved_both_ways(trained, problems, edits)
     assert not whole_passes
     assert replies != trained.solve(problems)
+
+
+@pytest.mark.slow
+def test_revised_cells_stay_with_their_problems_across_batches_and_tries(trained, monkeypatch):
+    monkeypatch.setattr(generation, "_CACHED_BATCH", 7)
+    revisions = calls_to(monkeypatch, KeyValueCache, "revise")
+    problems = si.hidden_singles(21, si.Scope(digits=(1, 2)))
+    seeded = torch.Generator().manual_seed(0)
+    values = 2 * torch.randn(len(problems), trained.cfg.d_model, generator=seeded)
+    solved_both_ways(trained, problems, [si.Add(Site("resid_post", 1, "other_peers"), values)])
+    assert min(len(cells) for _, cells, _ in revisions) < 7
