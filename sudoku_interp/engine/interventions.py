@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from sudoku_interp.engine.edits import Edit, require_one_outcome
@@ -188,9 +188,12 @@ class Intervention:
             for one, follows in each
             for line in (0, *moves)
         )
-        sites = [one.site for one, follows in each if follows]
-        late = late_cells(model, sites, np.array(tokens)[[0, *moves]]) if moves else None
-        return as_steps(model, edits_of, form.line_positions("row_word")[moves], by_token, late)
+        following = [one for one, follows in each if follows]
+        stages = np.array(tokens)[[0, *moves]]
+        late = late_cells(model, [one.site for one in following], stages) if moves else None
+        alike = _alike_on_cells(problems.grids, following, stages)
+        restarts = form.line_positions("row_word")[moves]
+        return as_steps(model, edits_of, restarts, by_token, late, alike)
 
     def _acts_by_token(self, where: Mask) -> bool:
         """Return whether a text may be edited a few words at a time, with the same outcome.
@@ -200,6 +203,20 @@ class Intervention:
         """
         is_one_word = where.any(axis=0).sum() == 1
         return self.site.kind not in KEY_KINDS and (is_one_word or not where[:, N_CELLS:].any())
+
+
+def _alike_on_cells(
+    grids: Grids, together: Sequence[Intervention], tokens: Bool[np.ndarray, "stage site n pos"]
+) -> Int[np.ndarray, "n"] | None:
+    """Number the problems, so that those whose cells come out the same share a number."""
+    masks = []
+    for index, one in enumerate(together):
+        if (cells := tokens[:, index, :, :N_CELLS]).any():
+            # These alone give problems on one grid the same values.
+            if not isinstance(one, Zero | _FromOthers):
+                return None
+            masks += list(np.packbits(cells, axis=2))
+    return np.unique(np.hstack([grids, *masks]), axis=0, return_inverse=True)[1].ravel()
 
 
 class _Fixed(Intervention):

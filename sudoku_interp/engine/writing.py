@@ -23,10 +23,12 @@ def as_steps(
     restarts: Int[np.ndarray, "restart"],
     by_token: bool,
     late: Bool[np.ndarray, "stage n 36"] | None,
+    alike: Int[np.ndarray, "n"] | None,
 ) -> tuple[Steps, CachedSteps | None]:
     """Return the steps for plain passes and, if the edits act `by_token`, those for cached keys.
 
     `edits_of` takes some problems, and how many of the words at `restarts` have been written.
+    `CachedSteps` explains `late` and `alike`.
     """
 
     @lru_cache(maxsize=1)
@@ -49,7 +51,7 @@ def as_steps(
             return changes
         return [(hook, partial(_at_cells, window.cells, hook, each)) for hook, each in changes]
 
-    cached = CachedSteps(in_window, restarts, late)
+    cached = CachedSteps(in_window, restarts, late, alike)
     can_cache = by_token and not model.cfg.grid_sees_prompt
     return lambda at, position: as_changes(edits(at, position)), cached if can_cache else None
 

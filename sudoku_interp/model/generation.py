@@ -1,7 +1,6 @@
 """Greedy generation."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +52,8 @@ class CachedSteps(NamedTuple):
     #: If the changes on cells reach only the last layer's keys and values, these are the cells that
     #: they act on, at first and after each restart. A restart then reads no other token afresh.
     late_cells: Bool[np.ndarray, "stage n 36"] | None = None
+    #: Problems with the same number have the same grid, and the same changes on its cells.
+    alike: Int[np.ndarray, "n"] | None = None
 
 
 class Plan(NamedTuple):
@@ -200,29 +201,48 @@ class _Reader:
             with changing(model, steps(self._at, end)):
                 logits = model(torch.cat([self._grid, text[:, :shown]], dim=1), *more)
             return logits[:, send(read, model.device)]
-        cached = self._plan.cached
-
-        def changes(tokens: Places, read: Places, cells: np.ndarray | None = None) -> Changes:
-            window = Window(self.rows, tokens, read, cells)
-            return cached.changes(self._at, end, window) if cached else []
-
-        on_cells = partial(changes, np.arange(N_CELLS), read[:0])
-        late = cached.late_cells if cached else None
-        passed = int((cached.restarts < end).sum()) if cached else 0
-        has_restarted = passed != self._restarts_passed
-        if not self._cache or (has_restarted and late is None):
-            self._cache = KeyValueCache(model, self._grid, on_cells(), revisable=late is not None)
-        elif has_restarted and late is not None:
-            stale = (late[self._restarts_passed, self._at] | late[passed, self._at])[self.rows]
-            # A row with fewer such cells is filled up with others, which come out as they were.
-            cells = np.argsort(~stale, axis=1)[:, : max(1, stale.sum(axis=1).max())]
-            self._cache.revise(send(cells, model.device), on_cells(cells))
-        self._restarts_passed = passed
-        first = N_CELLS + self._cache.words_read
+        cache = self._cache_for(end)
+        first = N_CELLS + cache.words_read
         ids = self._drawn
         ids = model.positions.ids(len(text), end, model.device) if ids is None else ids[:, :end]
-        on_words = changes(np.arange(first, N_CELLS + end), read)
-        return self._cache.extend(text[:, :end], ids, send(read - first, model.device), on_words)
+        on_words = self._changes(end, Window(self.rows, np.arange(first, N_CELLS + end), read))
+        return cache.extend(text[:, :end], ids, send(read - first, model.device), on_words)
+
+    def _changes(self, end: int, window: Window) -> Changes:
+        return self._plan.cached.changes(self._at, end, window) if self._plan.cached else []
+
+    def _cache_for(self, end: int) -> KeyValueCache:
+        """Return a cache whose cells have the changes that hold while word `end` is written."""
+        device = self.model.device
+        cached = self._plan.cached
+        if not cached:
+            self._cache = self._cache or KeyValueCache(self.model, self._grid)
+            return self._cache
+        before = self._restarts_passed
+        self._restarts_passed = passed = int((cached.restarts < end).sum())
+        if self._cache and passed == before:
+            return self._cache
+        window = Window(self.rows, np.arange(N_CELLS), np.arange(0))
+        late = cached.late_cells
+        if self._cache and late is not None:
+            stale = (late[before, self._at] | late[passed, self._at])[self.rows]
+            # A row with fewer such cells is filled up with others, which come out as they were.
+            cells = np.argsort(~stale, axis=1)[:, : max(1, stale.sum(axis=1).max())]
+            self._cache.revise(
+                send(cells, device), self._changes(end, window._replace(cells=cells))
+            )
+            return self._cache
+        grid = self._grid
+        repeats = None
+        if cached.alike is not None:
+            numbers = cached.alike[self._at][self.rows]
+            _, firsts, each = np.unique(numbers, return_index=True, return_inverse=True)
+            window = window._replace(rows=self.rows[firsts])
+            grid = grid[send(firsts, device)]
+            repeats = send(each, device)
+        on_cells = self._changes(end, window)
+        self._cache = KeyValueCache(self.model, grid, on_cells, late is not None, repeats)
+        return self._cache
 
 
 def _try(

@@ -34,7 +34,7 @@ class KeyValueCache:
     """Each layer's keys and values for some grids, and for the words that have been read so far.
 
     The changes `on_cells` act on the pass over the cells, which must then not see the prompt. Only
-    a `revisable` cache can `revise` them.
+    a `revisable` cache can `revise` them. If texts share grids, `repeats` gives each text's grid.
     """
 
     def __init__(
@@ -43,10 +43,12 @@ class KeyValueCache:
         grid: Int[Tensor, "batch 36"],
         on_cells: Changes = (),
         revisable: bool = False,
+        repeats: Int[Tensor, "text"] | None = None,
     ) -> None:
         self.model = model
         self.grid = grid
         self.words_read = 0
+        self._repeats = repeats
         self._cached = _RevisableKeys(model.cfg.n_ctx)
         #: A revision starts at this layer, from the stream that the cells brought to it.
         self._revised_layer = max(0, model.cfg.n_layers - 2)
@@ -59,7 +61,7 @@ class KeyValueCache:
         return stream
 
     def keep(self, words: int, rows: Int[Tensor, "batch"] | None = None) -> None:
-        """Forget all but the first words, of which there is at least one. `rows` picks texts."""
+        """Forget all but the first words, and keep one if any was read. `rows` picks texts."""
         self.words_read = min(self.words_read, words)
         self._cached.keep(N_CELLS + self.words_read, rows)
         if rows is not None and self._stream is not None:
@@ -108,14 +110,14 @@ class KeyValueCache:
     def _read_cells(self, text: Int[Tensor, "batch text"], ids: PositionIds) -> None:
         model = self.model
         grid = self.grid
-        rows = None
+        rows = self._repeats
         texts = []
         if model.cfg.grid_sees_prompt:
             texts = [(text, ids)]
             bias = model.attention_bias(text, ids)
             rotate = model.rotary_positions(ids)
         else:
-            if runs_eagerly_on_cpu(grid) and not self._on_cells:
+            if rows is None and runs_eagerly_on_cpu(grid) and not self._on_cells:
                 # Problems mostly come in pairs on one grid, which is then read once.
                 grid, rows = grid.unique_consecutive(dim=0, return_inverse=True)
             bias = model.grid_bias()
@@ -123,6 +125,6 @@ class KeyValueCache:
         with changing(model, self._on_cells):
             start = (first_layer_with_hooks if self._on_cells else first_layer)(model, grid, texts)
             run_layers(model, start, bias, rotate, slice(0), self._cached)
-        self._cached.keep(N_CELLS, rows)
+        self.keep(0, rows)
         # `_note_stream` refers back to this cache, which would then outlive its batch.
         self._on_cells = ()

@@ -166,3 +166,19 @@ def test_revised_cells_stay_with_their_problems_across_batches_and_tries(trained
     values = 2 * torch.randn(len(problems), trained.cfg.d_model, generator=seeded)
     solved_both_ways(trained, problems, [si.Add(Site("resid_post", 1, "other_peers"), values)])
     assert min(len(cells) for _, cells, _ in revisions) < 7
+
+
+@pytest.mark.parametrize(
+    ("intervention", "grids"),
+    [
+        (si.Mean(Site("z", 0, "all")), 2),
+        (si.Resample(Site("z", 0, "row_peers")), 2),
+        (si.Zero(Site("z", 0, si.Role("copies", lambda p, _: p.grids == p.digits[:, None]))), 4),
+        (si.Add(Site("mlp_out", 0, "cells"), torch.eye(4, 16)), 4),
+    ],
+    ids=str,
+)
+def test_a_shared_grid_is_read_once_if_its_changes_are_shared(intervention, grids, monkeypatch):
+    reads = calls_to(monkeypatch, KeyValueCache, "_read_cells")
+    assert steps_checked(tiny_model("post", "srl"), [intervention]) > 4
+    assert len(reads[0][0].grid) == grids
