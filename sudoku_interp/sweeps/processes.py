@@ -11,8 +11,12 @@ from typing import Any
 
 from sudoku_interp.sweeps.job import JobFiles
 
-# glibc would otherwise return every large tensor to the system, and fault it in again.
-ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
+# glibc would otherwise return every large tensor to the system, and fault it back in small pages.
+ALLOCATOR = {
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
+    "MALLOC_MMAP_THRESHOLD_": "1000000000",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
 
 
