@@ -146,7 +146,7 @@ class EdgeGraph:
         values = run.from_donors(self.outputs)[0]
         if run.pairs.same_layout:
             return list(values.values())
-        own = run.quickly((), values)[1]
+        own = run.activations(values)
         shared = send(run.pairs.source[:, : run.length] >= 0, run.model.device)
         return [
             torch.where(shared.view(*shared.shape, *[1] * (value.ndim - 2)), value, own[hook])

@@ -75,7 +75,7 @@ class EdgeRun:
 
         outputs = [site.hook for site in graph.outputs]
         inputs = [hook_name(kind, layer) for layer in range(graph.n_layers) for kind in "kv"]
-        cache = run.quickly((), [*outputs, *inputs])[1]
+        cache = run.activations([*outputs, *inputs])
         self.own = [cache[hook][:, start:].contiguous() for hook in outputs]
         self.stand_ins = [x[:, start:].contiguous() for x in stand_ins or graph.from_donors(run)]
         self._cells = [cache[hook][:, :start].clone() for hook in inputs]

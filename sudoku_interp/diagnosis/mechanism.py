@@ -86,7 +86,7 @@ def _symptom(
 
     def work(at: slice) -> list[Tensor]:
         run = Run(model, pairs[at], {site.hook for site in chosen})
-        pattern = run.quickly(list(run.patches(chosen)[0].values()), [hook])[1][hook][:, head]
+        pattern = run.activations([hook], list(run.patches(chosen)[0].values()))[hook][:, head]
         wanted = run.where("readout")[:, :, None] & run.where("blocker")[:, None]
         return [(pattern.float() * send(wanted, model.device)).sum(dim=(1, 2))]
 

@@ -55,7 +55,7 @@ def lend(
 ) -> Lent:
     """Return each site's values at the lenders' first `length` tokens."""
     run = Run(model, lenders, read=np.full((len(lenders), 1), length - 1), lends_to=lends_to)
-    cache = run.quickly((), {site.hook for site in sites})[1]
+    cache = run.activations({site.hook for site in sites})
     lent = {}
     for site in sites:
         width = site.shape(model, length)[-1]

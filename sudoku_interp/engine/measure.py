@@ -170,7 +170,7 @@ def activations(
     scene = Scene(model, pairs)
 
     def work(run: Run, at: slice) -> list[Tensor]:
-        cache = run.quickly((), {each.hook for each in sites})[1]
+        cache = run.activations({each.hook for each in sites})
         return [
             scene.gather(each, run.where(each.role), position_first(each.kind, cache[each.hook]))
             for each in sites

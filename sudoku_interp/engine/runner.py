@@ -5,7 +5,7 @@ plain passes. A method says only what to change and what to measure.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from itertools import groupby
 
@@ -82,6 +82,10 @@ def _spread(kind: str, value: Tensor, positions: Int[Tensor, "read"], length: in
     return position_first(kind, whole.index_copy_(1, positions, value))
 
 
+class _AllKeptError(Exception):
+    """Ends a pass whose logits are not wanted."""
+
+
 class Run:
     """One batch of recipients without any edit, kept so that edited runs can start from it.
 
@@ -135,17 +139,21 @@ class Run:
         return self._where[role]
 
     @contextmanager
-    def _hooked(self, edits: Variant, keep: Iterable[str]) -> Iterator[dict[str, Tensor]]:
+    def _hooked(
+        self, edits: Variant, keep: Iterable[str], stops: bool = False
+    ) -> Iterator[dict[str, Tensor]]:
         cache: dict[str, Tensor] = {}
 
         def save(hook: str, value: Tensor) -> Tensor:
             # A user's hook may change a value in place after we have seen it.
             kept = value.clone() if self._is_changed else value
             cache[hook] = at_every_token(hook_kind(hook), kept, self.length)
+            if stops and len(cache) == len(saving):
+                raise _AllKeptError
             return kept if value.requires_grad else value
 
         saving = [(hook, partial(save, hook)) for hook in keep]
-        with changing(self.model, [*as_changes(edits), *saving]):
+        with suppress(_AllKeptError), changing(self.model, [*as_changes(edits), *saving]):
             yield cache
 
     def forward(
@@ -159,11 +167,12 @@ class Run:
         return logits, cache
 
     def quickly(
-        self, edits: Variant = (), keep: Iterable[str] = ()
+        self, edits: Variant = (), keep: Iterable[str] = (), stops: bool = False
     ) -> tuple[Float[Tensor, "batch column d_vocab"], dict[str, Tensor]]:
         """Return the logits at `columns` and the kept activations, with no needless work.
 
         A repeated problem is run once, and so are the cells that a donor shares with a recipient.
+        A pass that `stops` may end at the last kept activation, and its logits are then empty.
         """
         keep = set(keep)
         kinds = {hook_kind(hook) for hook in keep} | {edit.site.kind for edit in edits}
@@ -185,7 +194,8 @@ class Run:
                 repeats = send(each.ravel(), self.model.device)
         tokens = self.tokens if repeats is None else self.tokens[send(rows, self.model.device)]
         cells = None if edits or has_embeddings else self._known_cells(rows, keep)
-        with self._hooked(edits, keep) as cache:
+        logits = self.model.W_U.new_zeros(len(tokens), self.length, 0)
+        with self._hooked(edits, keep, stops) as cache:
             if cells is None:
                 logits = quick_pass(self.model, tokens, self._ids, read)
             else:
@@ -202,6 +212,10 @@ class Run:
         if repeats is None:
             return logits, cache
         return logits[repeats], {hook: cache.pop(hook)[repeats] for hook in list(cache)}
+
+    def activations(self, hooks: Iterable[str], edits: Variant = ()) -> dict[str, Tensor]:
+        """Return these activations, from a pass that goes no further than the last of them."""
+        return self.quickly(edits, hooks, stops=True)[1]
 
     def _is_late(self, hooks: Iterable[str]) -> bool:
         """Return whether any hook comes after the last layer's queries, keys and values."""

@@ -93,7 +93,7 @@ def _view(
     hooks = [hook_name("pattern", layer) for layer in range(model.cfg.n_layers)]
 
     def work(at: slice) -> list[Tensor]:
-        cache = Run(model, pairs[at]).quickly(edits_of(at), hooks)[1]
+        cache = Run(model, pairs[at]).activations(hooks, edits_of(at))
         patterns = torch.stack([cache[hook][:, :, N_CELLS:] for hook in hooks], dim=1)
         return [(patterns.float() * LEVELS).round().to(torch.uint8)]
 

@@ -9,6 +9,8 @@ import sudoku_interp as si
 from sudoku_interp import Site
 from sudoku_interp.engine import runner
 from sudoku_interp.engine.sites import HEAD_KINDS, STREAM_KINDS
+from sudoku_interp.model import layers
+from sudoku_interp.model.affine import affine
 
 TWINS = si.make_twins(3, line=None)
 every_architecture = pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
@@ -72,3 +74,16 @@ def test_an_edit_of_words_alone_runs_from_the_first_of_them(norm, positions, con
     assert sorted(set(continued)) == [36, 46]
     with plainly(model):
         assert_close(found, effects(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "layer", "mlps"), [("z", 0, 0), ("post", 0, 1), ("k", 2, 2)])
+def test_reading_an_activation_runs_nothing_after_it(kind, layer, mlps, monkeypatch):
+    model = tiny_model()
+    site = Site(kind, layer, "readout")
+    with plainly(model):
+        expected = si.activations(model, TWINS, site)
+    calls = []
+    monkeypatch.setattr(layers, "affine", lambda *args: calls.append(args[1]) or affine(*args))
+    assert_close(si.activations(model, TWINS, site), expected, atol=1e-5, rtol=0)
+    assert sum(W is block.mlp.W_in for W in calls for block in model.blocks) == mlps
+    assert not model.is_hooked()
