@@ -143,12 +143,13 @@ class Run:
         self, edits: Variant, keep: Iterable[str], stops: bool = False
     ) -> Iterator[dict[str, Tensor]]:
         cache: dict[str, Tensor] = {}
+        keep = set(keep)
 
         def save(hook: str, value: Tensor) -> Tensor:
             # A user's hook may change a value in place after we have seen it.
             kept = value.clone() if self._is_changed else value
             cache[hook] = at_every_token(hook_kind(hook), kept, self.length)
-            if stops and len(cache) == len(saving):
+            if stops and len(cache) == len(keep):
                 raise _AllKeptError
             return kept if value.requires_grad else value
 

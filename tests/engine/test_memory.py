@@ -1,5 +1,6 @@
 """The most tensor memory that a method holds at once, against its budget."""
 
+import gc
 import weakref
 
 import pytest
@@ -17,6 +18,14 @@ SWAPS, NEW_SWAPS = (
     si.make_counterfactuals("row", si.hidden_singles(200, seed=seed), n)
     for seed, n in ((0, 400), (1, 64))
 )
+
+
+@pytest.fixture(autouse=True)
+def no_collector():
+    """A tensor in a cycle of references then always counts, and not only by chance."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 class PeakBytes(TorchDispatchMode):
