@@ -29,6 +29,10 @@ ROOT = Path(__file__).parent.parent
 GRID = Grid.parse("1..4...5..2...1..45..2...1....6..3.2")
 ARCHITECTURES = [(norm, p) for norm in ("pre", "post") for p in ("sinusoidal", "alibi", "srl")]
 ARCHITECTURES += [("post", "alibi-whole"), ("pre", "srl-learned"), ("post", "rotary")]
+#: For costly tests. Every shipped model is post-norm, so the quick tests take only those.
+POST_NORM_QUICK = [
+    pytest.param(*each, marks=[pytest.mark.slow] * (each[0] == "pre")) for each in ARCHITECTURES
+]
 
 
 def outside_data(name):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from conftest import ARCHITECTURES, GRID, tiny_model
+from conftest import ARCHITECTURES, GRID, POST_NORM_QUICK, tiny_model
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -72,7 +72,7 @@ def with_plain_hooks(model, pairs, group):
     return torch.stack(found).numpy()
 
 
-@pytest.mark.parametrize(("norm", "positions"), ARCHITECTURES)
+@pytest.mark.parametrize(("norm", "positions"), POST_NORM_QUICK)
 @settings(max_examples=30)
 # Scores for keys that the donor lacks must follow the earlier patch.
 @example(groups=[[Site("resid_pre", 0, "all"), Site("attn_scores", 0, "all")]], donor=DONORS[0])
