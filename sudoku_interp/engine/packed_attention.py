@@ -177,9 +177,8 @@ class Correction:
     def __init__(self, attn: Attention, old: Unedited, new: NewKeys, asking: Held) -> None:
         keys = new.held & asking.any(axis=1, keepdims=True)
         self._key_ranks = keys.any(axis=1).cumsum() - 1
-        self._keys_at = positions_of(keys)
         self._asked_at = np.flatnonzero(asking.any(axis=0))
-        self._replaced = np.unique(self._keys_at)
+        self._replaced, self._old_keys = np.unique(positions_of(keys), return_inverse=True)
         indices = [self._asked_at, self._replaced, places_in(new.held, keys)]
         asked_at, replaced, places = send_together(indices, old.q.device)
         q = take(old.q, asked_at).mul_(old.q.shape[-1] ** -0.5).transpose(1, 2)
@@ -214,10 +213,10 @@ class Correction:
         variants, positions = coordinates(tokens)
         queries = self._asked_at.searchsorted(positions)
         new_keys = self._key_ranks[variants]
-        old_keys = self._replaced.searchsorted(self._keys_at)[new_keys]
+        old_keys = self._old_keys[new_keys]
         first = int(queries.min())
         n_rows, n_vectors, n_heads, _ = self._vectors.shape
-        n_new, n_old = len(self._keys_at), len(self._replaced)
+        n_new, n_old = len(self._old_keys), len(self._replaced)
         parts = [2 * queries, n_vectors - n_new - n_old + old_keys, n_vectors - n_new + new_keys]
         indices = [(queries - first) * n_new + new_keys, queries * n_old + old_keys]
         scored, pairs, own = send_together([*indices, np.stack(parts, axis=1)], self._q.device)
