@@ -108,14 +108,14 @@ def compare_solve(device: torch.device, size: Size) -> Iterator[Row]:
     model = load(device)
     problems = si.hidden_singles(4 if size == "tiny" else 128)
     head = partial(si.Site, "z", 1, head=1)
-    for name, intervention, target in (
-        ("a head zeroed at the read-outs", si.Zero(head("readout")), 0.5),
-        ("a head zeroed at every token", si.Zero(head("all")), 0.5),
-        ("the first MLP zeroed", si.Zero(si.Site("mlp_out", 0)), 0.5),
-        ("a head's mean at every token", si.Mean(head("all")), 0.5),
-        ("a head zeroed at each line's row peers", si.Zero(head("row_peers")), 0.5),
+    for name, intervention in (
+        ("a head zeroed at the read-outs", si.Zero(head("readout"))),
+        ("a head zeroed at every token", si.Zero(head("all"))),
+        ("the first MLP zeroed", si.Zero(si.Site("mlp_out", 0))),
+        ("a head's mean at every token", si.Mean(head("all"))),
+        ("a head zeroed at each line's row peers", si.Zero(head("row_peers"))),
         # This changes every token's next layer at each line, which is over twice the matrix work.
-        ("a first-layer head zeroed there", si.Zero(si.Site("z", 0, "row_peers", head=1)), None),
+        ("a first-layer head zeroed there", si.Zero(si.Site("z", 0, "row_peers", head=1))),
     ):
         solve = partial(model.solve, interventions=[intervention])
         plain, ours = (timed(partial(each, problems), device, 3) for each in (model.solve, solve))
@@ -128,4 +128,4 @@ def compare_solve(device: torch.device, size: Size) -> Iterator[Row]:
             "times a plain solve": round(ours.seconds / plain.seconds, 1),
             "replies changed": sum(a != b for a, b in zip(ours.value, plain.value, strict=True)),
         }
-        yield Row(f"solve with {name}", plain.seconds / ours.seconds, target, details)
+        yield Row(f"solve with {name}", plain.seconds / ours.seconds, 0.5, details)
